@@ -1,0 +1,21 @@
+"""Errors that the user can cure."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad data or settings. The message names the cause and the cure, so no traceback is needed."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one suggested.
+
+    Example:
+        >>> print(unknown("method", "mnd", ["mdn", "sls"]))
+        Unknown method 'mnd'. Did you mean 'mdn'? Choose from: mdn, sls.
+    """
+    names = sorted(known)
+    hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name).lower(), names, n=1))
+    listing = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listing}.")
