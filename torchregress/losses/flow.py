@@ -1,0 +1,116 @@
+"""The likelihood of a conditional normalising flow."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
+
+from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
+from torchregress.distributions.law import Law
+from torchregress.errors import InputError
+from torchregress.losses.base import Batch, Loss, same_shape
+
+__all__ = ["NormalizingFlowLoss", "create_flow_model"]
+
+
+class NormalizingFlowLoss(Loss):
+    """ℓ = -log p(y | c), for a context c of shape (n, context_dim) and targets y of shape (n, d).
+
+    The flow's parameters belong to the loss, so put `loss.parameters()` in the optimiser. As a method, the
+    network gives a location, a scale and a shear before the context, and the flow models what they leave.
+
+    Args:
+        flow: Maps a context to a distribution, as zuko's flows do. If it is left out, one is made from `d`
+            and the other arguments, which are those of `create_flow_model`.
+        d: The number of targets.
+        context_dim: The size of a context. A method needs it for a flow of your own too.
+
+    Example:
+        >>> loss = NormalizingFlowLoss(create_flow_model(2, context_dim=4))
+        >>> round(loss(torch.randn(8, 4), torch.zeros(8, 2)).item(), 3)
+        1.838
+    """
+
+    def __init__(
+        self,
+        flow: nn.Module | None = None,
+        reduction: str = "mean",
+        *,
+        d: int | None = None,
+        context_dim: int = 16,
+        flow_type: str = "nsf",
+        n_transforms: int = 3,
+        hidden_features: int = 64,
+    ) -> None:
+        super().__init__(reduction)
+        if flow is None:
+            if d is None:
+                raise InputError(
+                    "Give a flow, such as create_flow_model(d, context_dim), or the number of targets d."
+                )
+            flow = create_flow_model(d, context_dim, flow_type, n_transforms, hidden_features)
+        self.flow, self.context_dim = flow, context_dim
+
+    def forward(
+        self, context: Tensor, target: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        target, rows = whole_rows(target, mask)
+        return self.reduce(self.pointwise(context, target), rows, weights)
+
+    def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        return -self.log_prob(y_pred, target)
+
+    def distribution(self, context: Tensor) -> Distribution:
+        """p(· | c), with batch shape (n,) and event shape (d,)."""
+        return self.flow(context)
+
+    def log_prob(self, context: Tensor, target: Tensor) -> Tensor:
+        """log p(y | c), (n,)."""
+        law = self.distribution(context)
+        same_shape(law.batch_shape + law.event_shape, target)
+        return law.log_prob(target)
+
+    def sample(self, context: Tensor, n_samples: int = 1) -> Tensor:
+        """Draws, (n_samples, n, d)."""
+        return self.distribution(context).sample(torch.Size([n_samples]))
+
+    def cdf(self, context: Tensor, values: Tensor) -> Tensor:
+        """P(y ≤ value | c) for one target, exactly: (..., n, 1) to (..., n, 1)."""
+        return torch.special.ndtr(self._scalar(context)(values))
+
+    def quantile(self, context: Tensor, levels: Sequence[float] | Tensor) -> Tensor:
+        """The exact quantiles of one target, (n, levels, 1)."""
+        noise = torch.special.ndtri(torch.as_tensor(levels).to(context)).view(-1, 1, 1)
+        return self._scalar(context).inv(noise.expand(-1, len(context), 1)).transpose(0, 1)
+
+    def _scalar(self, context: Tensor) -> Transform:
+        law = self.flow(context)
+        if law.event_shape != (1,):
+            raise InputError("A flow has exact quantiles for one target only. For several, use `sample`.")
+        return law.transform
+
+    def n_outputs(self, d: int) -> int:
+        return Whitened.n_outputs(d, self.context_dim)
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts = Whitened.start(batch["x"], batch["y"], batch.get("weight"))
+        return slopes, nn.functional.pad(intercepts, (0, self.context_dim))
+
+    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return -Whitened(self.flow, outputs, batch["y"].shape[-1]).log_prob(batch["y"])
+
+    def predict(self, outputs: Tensor) -> Law:
+        return FlowLaw(self.flow, outputs, self.flow.base().event_shape[0])
+
+
+def whole_rows(target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The target with masked rows zeroed, so that their NaNs reach no gradient, and the mask of rows."""
+    if mask is None:
+        return target, None
+    if mask.shape == target.shape:
+        if (mask.any(-1) != mask.all(-1)).any():
+            raise InputError("A joint density cannot leave out some of a row's targets. Mask whole rows.")
+        mask = mask.all(-1)
+    same_shape(target.shape[:-1], mask)
+    return target.where(mask[..., None], 0), mask
