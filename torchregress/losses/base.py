@@ -1,6 +1,6 @@
 """What every loss shares: masks, weights, reductions, and the hooks that make it a method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +14,8 @@ from torchregress.regression import ridge
 
 Batch = dict[str, Tensor]
 """Rows in training units: `x` (n, p) and `y` (n, d), and where given `weight` (n,), `exposure` (n,),
-`x_error` (n, p), `propensity` (n,), and `lower` and `upper` (n, d), which are equal where y was seen."""
+standard deviations `x_error` (n, p) and `y_error` (n, d), `propensity` (n,), and `lower` and `upper` (n, d),
+which are equal where y was seen."""
 
 
 class Loss(nn.Module):
@@ -50,7 +51,22 @@ class Loss(nn.Module):
     def forward(
         self, y_pred: Any, target: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
-        return self.reduce(self.pointwise(y_pred, target), mask, weights)
+        return self.reduce(self.pointwise(y_pred, self.admit(target, mask)), mask, weights)
+
+    def admit(self, target: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Refuse targets below the support, and fill the masked ones, where NaN would spoil gradients."""
+        if mask is not None:
+            if mask.dtype != torch.bool or mask.shape not in (target.shape, target.shape[:-1]):
+                raise InputError(f"The mask must be boolean, with the target's shape {tuple(target.shape)}.")
+            target = target.where(leading(mask, target), 1)
+        if (low := getattr(self.support, "lower_bound", None)) is not None and target.numel():
+            strict = isinstance(self.support, constraints.greater_than)
+            if (least := target.min().item()) < low or (strict and least == low):
+                raise InputError(
+                    f"{type(self).__name__} needs targets {'above' if strict else 'of at least'} {low:g}, "
+                    f"but one is {least:g}. Mask such entries or choose another loss."
+                )
+        return target
 
     def pointwise(self, y_pred: Any, target: Tensor) -> Tensor:
         """The loss of each entry, (..., n, d), or of each row, (..., n), for a joint density."""
@@ -58,17 +74,28 @@ class Loss(nn.Module):
 
     def reduce(self, values: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """Mask, weight and reduce the losses of entries or rows."""
-        if weights is not None:
-            if weights.shape not in (values.shape, values.shape[:1]):
-                raise InputError(f"Weights of shape {tuple(weights.shape)} do not fit {tuple(values.shape)}.")
-            weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim)).expand_as(values)
-            values = values * weights
         if mask is not None:
+            mask = mask if mask.shape == values.shape else whole_rows(mask, values)
             values = values.where(mask, 0)
-            weights = mask if weights is None else weights * mask
+        if weights is not None:
+            weights = spread(weights, values, "Weights")
+            weights = weights if mask is None else weights.where(mask, 0)
+            if weights.numel() and not weights.min() >= 0:
+                raise InputError("Weights must not be negative or NaN. Give 0 to rows that should not count.")
+            values = values * weights
         if self.reduction != "mean":
             return values.sum() if self.reduction == "sum" else values
-        return values.mean() if weights is None else values.sum() / weights.sum().clamp(min=1e-30)
+        if weights is None:
+            return values.mean() if mask is None else values.sum() / mask.count_nonzero().clamp(min=1)
+        total = weights.sum()
+        return values.sum() / total.where(total > 0, 1)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Fitted buffers take their shapes from data that a fresh instance has not seen.
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            if (saved := state_dict.get(prefix + name)) is not None and saved.shape != buffer.shape:
+                setattr(self, name, buffer.new_empty(saved.shape))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def n_outputs(self, d: int) -> int:
         """How many raw outputs a network must give for each row with `d` targets."""
@@ -87,7 +114,7 @@ class Loss(nn.Module):
         Training refines it on `objective` before the network starts from zero on top of it. This is also
         the place to fit what the loss keeps in buffers, such as a robust scale.
         """
-        slopes, intercepts, _ = ridge(batch["x"], batch["y"], batch.get("weight"))
+        slopes, intercepts, _ = least_squares(batch, batch["y"])
         d = len(intercepts)
         return slopes, nn.functional.pad(intercepts, (0, self.n_outputs(d) - d))
 
@@ -138,3 +165,49 @@ def same_shape(predicted: torch.Size, target: Tensor) -> None:
             f"The prediction has shape {tuple(predicted)} but the target {tuple(target.shape)}. "
             "Reshape one of them so that they agree."
         )
+
+
+def parts(y_pred: Tensor | Sequence[Tensor], count: int = 2) -> Sequence[Tensor]:
+    """A law's parameters, each (..., d), from a tuple of them or from one tensor (..., count · d)."""
+    if isinstance(y_pred, Tensor):
+        if y_pred.ndim > 1 and y_pred.shape[-1] % count == 0:
+            return y_pred.chunk(count, -1)
+    elif len(y_pred) == count and len({part.shape for part in y_pred}) == 1:
+        return y_pred
+    raise InputError(f"The prediction must be {count} tensors of one shape, or one of shape (n, {count}·d).")
+
+
+def leading(rows: Tensor, like: Tensor) -> Tensor:
+    """Append axes to `rows`, so that it lines up with the leading axes of `like`."""
+    return rows if rows.ndim == like.ndim else rows.reshape(rows.shape + (1,) * (like.ndim - rows.ndim))
+
+
+def spread(given: Tensor, like: Tensor, name: str) -> Tensor:
+    """Expand what is given for each row, (n,) or (n, 1), or for each entry, to the shape of `like`."""
+    if given.shape not in (like.shape, like.shape[:1], like.shape[:1] + (1,) * (like.ndim - 1)):
+        raise InputError(
+            f"{name} of shape {tuple(given.shape)} do not fit {tuple(like.shape)}. Give one for each row."
+        )
+    return leading(given, like).expand_as(like)
+
+
+def whole_rows(mask: Tensor, values: Tensor) -> Tensor:
+    """The mask of a joint loss's rows, from a mask of their entries."""
+    if mask.shape[:-1] != values.shape:
+        raise InputError(f"The mask has shape {tuple(mask.shape)} but the losses {tuple(values.shape)}.")
+    if not torch.equal(rows := mask.all(-1), mask.any(-1)):
+        raise InputError("A joint loss cannot use part of a row. Mask all of a row's targets or none.")
+    return rows
+
+
+def average(values: Tensor, batch: Batch) -> Tensor:
+    """The mean over the rows of `values`, (n, d), under the batch's weights."""
+    if "weight" not in batch:
+        return values.mean(0)
+    return (batch["weight"] / batch["weight"].sum()).to(values) @ values
+
+
+def least_squares(batch: Batch, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The slopes (p, d), intercepts (d,) and residuals (n, d) of a ridge regression of `y` on the batch."""
+    slopes, intercepts, _ = ridge(batch["x"], y, batch.get("weight"))
+    return slopes, intercepts, y - batch["x"] @ slopes - intercepts

@@ -1,0 +1,151 @@
+"""Location-scale families on the real line."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchregress.distributions.family import Family, clip, rounded, special
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+class LogNormalCdf(torch.autograd.Function):
+    """log Φ(z). Torch's own gradient subtracts two terms near z²/2, and overflows far in the left tail."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> Tensor:
+        ctx.save_for_backward(z)
+        return torch.special.log_ndtr(z)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (z,) = ctx.saved_tensors
+        return gradient * math.sqrt(2 / math.pi) / torch.special.erfcx(z * -math.sqrt(0.5))
+
+
+class Tailed(Family):
+    """A family whose tail probabilities are differentiable and accurate on the log scale, for censoring."""
+
+    def log_tail(self, value: Tensor, above: Tensor) -> Tensor:
+        """The log-survival function where `above` is true, and the log-CDF elsewhere."""
+        raise NotImplementedError
+
+    def log_cdf(self, value: Tensor) -> Tensor:
+        return self.log_tail(value, torch.zeros_like(value, dtype=torch.bool))
+
+    def log_survival(self, value: Tensor) -> Tensor:
+        return self.log_tail(value, torch.ones_like(value, dtype=torch.bool))
+
+
+class Gaussian(Tailed):
+    """N(loc, exp(log_variance)).
+
+    Example:
+        >>> law = Gaussian(torch.tensor(0.0), torch.tensor(0.0))
+        >>> round(law.log_survival(torch.tensor(10.0)).item(), 2)
+        -53.23
+    """
+
+    def __init__(self, loc: Tensor, log_variance: Tensor) -> None:
+        super().__init__(loc, log_variance)
+        self.loc, self.log_variance = loc, log_variance
+
+    @property
+    def mean(self) -> Tensor:
+        return self.like
+
+    @property
+    def variance(self) -> Tensor:
+        return self.log_variance.exp().expand_as(self.like)
+
+    def standardise(self, value: Tensor) -> Tensor:
+        return (value - self.loc) * (-0.5 * self.log_variance).exp()
+
+    def log_density(self, value: Tensor) -> Tensor:
+        return -0.5 * (self.standardise(value).square() + self.log_variance + LOG_2PI)
+
+    def log_tail(self, value: Tensor, above: Tensor) -> Tensor:
+        return LogNormalCdf.apply(self.standardise(value) * (1 - 2 * above.to(self.like.dtype)))
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return 0.5 * torch.erfc(self.standardise(value) * -math.sqrt(0.5))
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.loc + (0.5 * self.log_variance).exp() * torch.special.ndtri(value)
+
+
+class SmallestExtreme(Tailed):
+    """The law of a Weibull variable's logarithm: P(Y > y) = exp(-eᶻ), z = (y - loc) / exp(log_scale).
+
+    Example:
+        >>> SmallestExtreme(torch.tensor(0.0), torch.tensor(0.0)).log_survival(torch.tensor(0.0)).item()
+        -1.0
+    """
+
+    def __init__(self, loc: Tensor, log_scale: Tensor) -> None:
+        super().__init__(loc, log_scale)
+        self.loc, self.log_scale = loc, log_scale
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc - 0.5772156649015329 * self.log_scale.exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return (math.pi**2 / 6 * (2 * self.log_scale).exp()).expand_as(self.like)
+
+    def standardise(self, value: Tensor) -> Tensor:
+        return (value - self.loc) * (-self.log_scale).exp()
+
+    def log_density(self, value: Tensor) -> Tensor:
+        z = clip(self.standardise(value), low=None)
+        return z - z.exp() - self.log_scale
+
+    def log_tail(self, value: Tensor, above: Tensor) -> Tensor:
+        z = self.standardise(value)
+        log_survival = -clip(z).exp()
+        # Far to the left eᶻ underflows, and the log-CDF is z itself.
+        return log_survival.where(above, z.where(z < -30, (-log_survival.expm1()).log()))
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return -torch.expm1(-self.standardise(value).exp())
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.loc + self.log_scale.exp() * (-torch.log1p(-value)).log()
+
+
+class StudentT(Family):
+    """loc + exp(log_scale) · T, where T follows Student's law with `df` degrees of freedom.
+
+    Example:
+        >>> cauchy = StudentT(torch.tensor(0.0), torch.tensor(0.0), torch.tensor(1.0))
+        >>> cauchy.cdf(torch.tensor(1.0)).item()
+        0.75
+    """
+
+    def __init__(self, loc: Tensor, log_scale: Tensor, df: Tensor) -> None:
+        super().__init__(loc, log_scale, df)
+        self.loc, self.log_scale, self.df = loc, log_scale, df
+
+    @property
+    def mean(self) -> Tensor:
+        return self.like.where(self.df > 1, math.nan)
+
+    @property
+    def variance(self) -> Tensor:
+        return ((2 * self.log_scale).exp() * self.df / (self.df - 2).clamp(min=0)).expand_as(self.like)
+
+    def log_density(self, value: Tensor) -> Tensor:
+        z, half = (value - self.loc) * (-self.log_scale).exp(), (self.df + 1) / 2
+        constant = half.lgamma() - (self.df / 2).lgamma() - 0.5 * (math.pi * self.df).log()
+        return constant - self.log_scale - half * (z.square() / self.df).log1p()
+
+    def cdf(self, value: Tensor) -> Tensor:
+        z = (value - self.loc) * (-self.log_scale).exp()
+        return rounded(special("stdtr", self.df, z), value, self.like)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        z = special("stdtrit", self.df, value).where(value > 0, -math.inf)
+        return self.loc + self.log_scale.exp() * rounded(z, value, self.like)

@@ -1,0 +1,106 @@
+"""Gaussian likelihoods, for noise that changes from row to row."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchregress.distributions.location import LOG_2PI, Gaussian
+from torchregress.errors import InputError
+from torchregress.losses.base import Batch, Likelihood, average, least_squares, parts, same_shape
+
+__all__ = ["BetaNLLLoss", "GaussianNLLLoss"]
+
+MAX_LOG_VARIANCE = 30.0
+
+
+class GaussianNLLLoss(Likelihood):
+    """½ [log 2π + log v + (y - μ)² / v], with log v clipped to [log min_variance, 30].
+
+    `y_pred` is a pair (μ, log v), or one tensor (n, 2d) with the means first.
+
+    Args:
+        fixed_variance: A known v. Then `y_pred` holds the means alone.
+        min_variance: The floor that stops the variance from collapsing on to single rows.
+
+    Example:
+        >>> mean, log_variance = torch.tensor([2.0]), torch.tensor([4.0]).log()
+        >>> GaussianNLLLoss()((mean, log_variance), torch.tensor([3.0]))
+        tensor(1.7371)
+    """
+
+    def __init__(
+        self, fixed_variance: float | None = None, min_variance: float = 1e-6, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction)
+        if not min_variance > 0 or not (fixed_variance is None or fixed_variance > 0):
+            raise InputError("fixed_variance and min_variance must be positive.")
+        self.fixed_variance, self.min_variance = fixed_variance, min_variance
+
+    def distribution(self, outputs: Any) -> Gaussian:
+        if self.fixed_variance is not None:
+            return Gaussian(outputs, outputs.new_tensor(math.log(self.fixed_variance)))
+        mean, log_variance = parts(outputs)
+        return Gaussian(mean, log_variance.clamp(math.log(self.min_variance), MAX_LOG_VARIANCE))
+
+    def n_outputs(self, d: int) -> int:
+        return 2 * d if self.fixed_variance is None else d
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts, residuals = least_squares(batch, batch["y"])
+        if self.fixed_variance is not None:
+            return slopes, intercepts
+        # A start on the floor itself would leave the variance without a gradient.
+        variance = average(residuals.square(), batch).clamp(min=2 * self.min_variance)
+        return slopes, torch.cat([intercepts, variance.log()])
+
+
+class BetaNLLLoss(GaussianNLLLoss):
+    """The Gaussian loss times vᵝ, with no gradient through that factor (Seitzer et al., 2022).
+
+    It keeps rows with a large predicted variance from being neglected by the mean. β = 0 is the plain
+    likelihood, and at β = 1 the mean has the gradient of squared error. Its value is no proper score, so
+    `criterion` is the plain likelihood.
+
+    Example:
+        >>> mean, log_variance = torch.tensor([2.0]), torch.tensor([4.0]).log()
+        >>> BetaNLLLoss(beta=0.5)((mean, log_variance), torch.tensor([3.0]))
+        tensor(3.4742)
+    """
+
+    def __init__(self, beta: float = 0.5, *, min_variance: float = 1e-6, reduction: str = "mean") -> None:
+        super().__init__(min_variance=min_variance, reduction=reduction)
+        if not beta >= 0:
+            raise InputError(f"beta must be at least 0, not {beta}.")
+        self.beta = beta
+
+    def terms(self, y_pred: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Each entry's negative log-likelihood and its factor."""
+        law = self.distribution(y_pred)
+        same_shape(law.batch_shape, target)
+        return -law.log_prob(target), (self.beta * law.log_variance.detach()).exp()
+
+    def pointwise(self, y_pred: Any, target: Tensor) -> Tensor:
+        return torch.mul(*self.terms(y_pred, target))
+
+    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        plain, factor = self.terms(outputs, batch["y"].expand(*outputs.shape[:-1], -1))
+        # A line search needs values that agree with gradients. With a mean factor of 1 they do wherever
+        # the variance is the same in all rows, as it is in a linear model.
+        return (plain * factor / factor.mean(-2, keepdim=True)).sum(-1)
+
+    def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return -self.distribution(outputs).log_prob(batch["y"]).sum(-1)
+
+
+def joint_nll(residuals: Tensor, covariance: Tensor) -> Tensor:
+    """-log N(residuals; 0, covariance), (...,), from (..., d) and a shared (d, d) or (..., d, d)."""
+    d = residuals.shape[-1]
+    root, failed = torch.linalg.cholesky_ex(covariance)
+    if covariance.ndim == 2:
+        white = torch.linalg.solve_triangular(root.mT, residuals.reshape(-1, d), upper=True, left=False)
+    else:
+        white = torch.linalg.solve_triangular(root, residuals[..., None], upper=False)
+    log_root = root.diagonal(dim1=-2, dim2=-1).log().sum(-1).masked_fill(failed > 0, math.nan)
+    return 0.5 * (white.reshape(residuals.shape).square().sum(-1) + d * LOG_2PI) + log_root
