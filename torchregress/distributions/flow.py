@@ -74,56 +74,72 @@ def create_flow_model(
     return flow
 
 
-class Whitened:
-    """A flow on whitened residuals: u = T (y - μ) / σ follows `flow(c)`, with T unit lower-triangular.
-
-    Whitening each row first keeps it inside the splines' bounds, whatever its location and scale.
+class Whitening:
+    """The map u = T (y - μ) / σ of each row, with T unit lower-triangular.
 
     Args:
-        flow: Maps a context to a zuko distribution with a standard normal base.
-        outputs: Shape (..., outputs): μ (d), log σ (d), T below its diagonal by rows, then the context c.
+        outputs: Shape (..., outputs): μ (d), log σ (d), T below its diagonal by rows, then any context.
     """
 
-    def __init__(self, flow: nn.Module, outputs: Tensor, d: int) -> None:
-        sizes = [d, d, d * (d - 1) // 2]
-        self.loc, log_scale, below, context = outputs.split([*sizes, outputs.shape[-1] - sum(sizes)], -1)
+    def __init__(self, outputs: Tensor, d: int) -> None:
+        sizes = [d, d, d * (d - 1) // 2, outputs.shape[-1] - self.size(d)]
+        self.loc, log_scale, below, self.context = outputs.split(sizes, -1)
         self.log_scale = log_scale.clamp(-12, 12)
+        self.log_det = -self.log_scale.sum(-1)
         rows, columns = torch.tril_indices(d, d, -1, device=outputs.device)
         self.shear = outputs.new_zeros(*outputs.shape[:-1], d, d)
         self.shear[..., rows, columns] = below
-        self.residual = flow(context)
 
     @staticmethod
-    def n_outputs(d: int, context_dim: int) -> int:
-        return d * (d + 3) // 2 + context_dim
+    def size(d: int) -> int:
+        return d * (d + 3) // 2
 
     @staticmethod
-    def start(x: Tensor, y: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def start(
+        x: Tensor, y: Tensor, weights: Tensor | None = None, floor: float = 1e-6
+    ) -> tuple[Tensor, Tensor]:
         """The slopes of μ, and the constant μ, log σ and T, of a linear Gaussian model."""
         slopes, intercepts, _ = ridge(x, y, weights)
-        d, residuals = y.shape[1], (y - x @ slopes - intercepts).double()
-        eye = torch.eye(d).to(residuals)
-        covariance = residuals.T.cov(correction=0, aweights=weights).reshape(d, d)
-        root = torch.linalg.cholesky(covariance + 1e-6 * covariance.diag().diag() + 1e-10 * eye)
+        root = covariance_root(y - x @ slopes - intercepts, weights, floor)
         shear = torch.linalg.solve_triangular(root, root.diag().diag(), upper=False)
-        rows, columns = torch.tril_indices(d, d, -1, device=y.device)
-        return slopes, torch.cat([intercepts, root.diag().log().to(y), shear[rows, columns].to(y)])
+        rows, columns = torch.tril_indices(*root.shape, -1, device=y.device)
+        return slopes, torch.cat([intercepts, root.diag().log(), shear[rows, columns]])
 
     def whiten(self, y: Tensor) -> Tensor:
         scaled = (y - self.loc) * (-self.log_scale).exp()
         return scaled + torch.einsum("...ij,...j->...i", self.shear, scaled)
 
+    def colour(self, white: Tensor) -> Tensor:
+        eye = torch.eye(white.shape[-1]).to(white)
+        inverse = torch.linalg.solve_triangular(self.shear + eye, eye, upper=False)
+        return self.loc + self.log_scale.exp() * torch.einsum("...ij,...j->...i", inverse, white)
+
+
+def covariance_root(rows: Tensor, weights: Tensor | None = None, floor: float = 1e-6) -> Tensor:
+    """The Cholesky factor of the rows' covariance, each variance raised by the share `floor` of itself."""
+    covariance = rows.double().T.cov(correction=0, aweights=weights).reshape(rows.shape[1], -1)
+    return torch.linalg.cholesky(covariance + (floor * covariance.diag() + 1e-10).diag()).to(rows)
+
+
+class Whitened(Whitening):
+    """A flow on whitened residuals, which stay inside the splines' bounds whatever a row's scale.
+
+    Args:
+        flow: Maps the context to a zuko distribution with a standard normal base.
+    """
+
+    def __init__(self, flow: nn.Module, outputs: Tensor, d: int) -> None:
+        super().__init__(outputs, d)
+        self.residual = flow(self.context)
+
     def log_prob(self, y: Tensor) -> Tensor:
-        return self.residual.log_prob(self.whiten(y)) - self.log_scale.sum(-1)
+        return self.residual.log_prob(self.whiten(y)) + self.log_det
 
     def to_noise(self, y: Tensor) -> Tensor:
         return self.residual.transform(self.whiten(y))
 
     def from_noise(self, noise: Tensor) -> Tensor:
-        white = self.residual.transform.inv(noise)
-        eye = torch.eye(white.shape[-1]).to(white)
-        inverse = torch.linalg.solve_triangular(self.shear + eye, eye, upper=False)
-        return self.loc + self.log_scale.exp() * torch.einsum("...ij,...j->...i", inverse, white)
+        return self.colour(self.residual.transform.inv(noise))
 
 
 class DrawnLaw(Law):

@@ -91,7 +91,7 @@ class NormalizingFlowLoss(Loss):
         return law.transform
 
     def n_outputs(self, d: int) -> int:
-        return Whitened.n_outputs(d, self.context_dim)
+        return Whitened.size(d) + self.context_dim
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         slopes, intercepts = Whitened.start(batch["x"], batch["y"], batch.get("weight"))
