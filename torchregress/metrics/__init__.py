@@ -1,10 +1,111 @@
-"""Metrics as functions of plain tensors."""
+"""Metrics as functions of tensors, laws and regions, and as torchmetrics classes."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torchregress.metrics.calibration import calibration_curve, calibration_error, pit
+from torchregress.metrics.conditional import (
+    coverage_by_group,
+    coverage_by_size,
+    error_by_frequency,
+    worst_slab_coverage,
+)
+from torchregress.metrics.coverage import (
+    binomial_interval,
+    censored_coverage,
+    coverage_range,
+    interval_width,
+    joint_coverage,
+    log_volume,
+    marginal_coverage,
+)
 from torchregress.metrics.posteriors import (
     c2st,
     sbc_uniformity_pvalue,
     simulation_based_calibration_ranks,
     tarp_coverage,
 )
+from torchregress.metrics.scores import (
+    censored_nll,
+    crps,
+    energy_score,
+    interval_score,
+    nll,
+    pinball_score,
+    rmse,
+)
 
-__all__ = ["c2st", "sbc_uniformity_pvalue", "simulation_based_calibration_ranks", "tarp_coverage"]
+if TYPE_CHECKING:
+    from torchregress.metrics.modules import (
+        CRPS,
+        NLL,
+        RMSE,
+        CalibrationError,
+        CensoredCoverage,
+        CensoredNLL,
+        CoverageByGroup,
+        CoverageBySize,
+        EnergyScore,
+        ErrorByFrequency,
+        IntervalScore,
+        IntervalWidth,
+        JointCoverage,
+        LogVolume,
+        MarginalCoverage,
+        PinballScore,
+        PITHistogram,
+        WorstSlabCoverage,
+    )
+
+__all__ = [
+    "CRPS",
+    "NLL",
+    "RMSE",
+    "CalibrationError",
+    "CensoredCoverage",
+    "CensoredNLL",
+    "CoverageByGroup",
+    "CoverageBySize",
+    "EnergyScore",
+    "ErrorByFrequency",
+    "IntervalScore",
+    "IntervalWidth",
+    "JointCoverage",
+    "LogVolume",
+    "MarginalCoverage",
+    "PITHistogram",
+    "PinballScore",
+    "WorstSlabCoverage",
+    "binomial_interval",
+    "c2st",
+    "calibration_curve",
+    "calibration_error",
+    "censored_coverage",
+    "censored_nll",
+    "coverage_by_group",
+    "coverage_by_size",
+    "coverage_range",
+    "crps",
+    "energy_score",
+    "error_by_frequency",
+    "interval_score",
+    "interval_width",
+    "joint_coverage",
+    "log_volume",
+    "marginal_coverage",
+    "nll",
+    "pinball_score",
+    "pit",
+    "rmse",
+    "sbc_uniformity_pvalue",
+    "simulation_based_calibration_ranks",
+    "tarp_coverage",
+    "worst_slab_coverage",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the functions do not pay for importing torchmetrics.
+    if name in __all__:
+        return getattr(import_module("torchregress.metrics.modules"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

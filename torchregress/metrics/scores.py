@@ -1,0 +1,166 @@
+"""Errors and proper scores. Lower is better, and all are in the target's units except the likelihoods.
+
+Targets are (n,) or (n, d). `reduction="none"` gives one value for each row, in place of their mean.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Normal
+
+from torchregress.distributions.law import Law
+from torchregress.errors import InputError
+from torchregress.metrics.calibration import cdf_below, cdf_up_to
+from torchregress.metrics.inputs import (
+    Intervals,
+    Reduction,
+    as_bounds,
+    as_draws,
+    as_point,
+    check_level,
+    matched,
+    reduce,
+    shaped_for,
+)
+from torchregress.predictions import Point, Quantiles
+
+
+def rmse(prediction: Tensor | Distribution | Quantiles | Point, target: Tensor) -> Tensor:
+    """√mean (ŷ - y)², over rows and targets, where ŷ is a law's mean or the median of quantiles.
+
+    Example:
+        >>> rmse(torch.tensor([1.0, 5.0]), torch.tensor([[4.0], [2.0]])).item()
+        3.0
+    """
+    point, target = matched(as_point(prediction), target)
+    return (point - target).square().mean().sqrt()
+
+
+def nll(prediction: Distribution, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """-log p(y), joint over a row's targets.
+
+    Example:
+        >>> round(nll(Normal(torch.tensor([2.0]), 2.0), torch.tensor([3.0])).item(), 4)
+        1.7371
+    """
+    log_prob = prediction.log_prob(shaped_for(prediction, target))
+    return reduce(-log_prob.reshape(len(log_prob), -1).sum(1), reduction)
+
+
+def censored_nll(
+    prediction: Distribution, lower: Tensor, upper: Tensor, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """-log P(lower ≤ y ≤ upper) for one target, or -log p(y) where the two are equal.
+
+    A right-censored row has an infinite `upper`, and a left-censored row a `lower` of -inf.
+
+    Example:
+        >>> law = Normal(torch.tensor([2.0]), 2.0)
+        >>> round(censored_nll(law, torch.tensor([3.0]), torch.tensor([torch.inf])).item(), 4)
+        1.1759
+    """
+    lower, upper = matched(lower, upper)
+    if lower.shape[1] != 1 or (lower > upper).any():
+        raise InputError("Censored rows need one target, with lower at most upper.")
+    inside = lower.where(lower.isfinite(), upper.where(upper.isfinite(), 1))
+    log_mass = (cdf_up_to(prediction, upper) - cdf_below(prediction, lower)).log()[:, 0]
+    exact = nll(prediction, inside, reduction="none")
+    return reduce(exact.where((lower == upper)[:, 0], -log_mass), reduction)
+
+
+def crps(prediction: Tensor | Distribution, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """The continuous ranked probability score E|X - y| - ½ E|X - X'|, averaged over targets.
+
+    Draws (m, n) or (m, n, d) get the fair estimator, which is unbiased for any m and costs one sort.
+    A `Normal` gets the closed form, and other laws 256 draws, quasi-random where the law has them.
+
+    Example:
+        >>> crps(torch.tensor([[0.0], [1.0], [5.0]]), torch.tensor([3.0])).round(decimals=4).item()
+        0.6667
+    """
+    if isinstance(prediction, Normal):
+        mean, scale, target = matched(prediction.loc, prediction.scale, target)
+        z = (target - mean) / scale
+        scores = z * torch.erf(z / 2**0.5) + (2**0.5 * (-z.square() / 2).exp() - 1) / torch.pi**0.5
+        return reduce((scale * scores).mean(1), reduction)
+    draws, target = as_draws(prediction, target)
+    errors, m = (draws - target).permute(1, 2, 0).contiguous().sort().values, len(draws)
+    weights = torch.arange(1 - m, m, 2).to(errors) / _pairs(prediction, m)
+    return reduce((errors.abs().mean(-1) - errors @ weights).mean(1), reduction)
+
+
+def energy_score(
+    prediction: Tensor | Distribution, target: Tensor, *, partners: int = 32, reduction: Reduction = "mean"
+) -> Tensor:
+    """E‖X - y‖ - ½ E‖X - X'‖, the CRPS of several targets at once. Their units should be comparable.
+
+    Time and memory are linear in the draws, (m, n, d): each is paired with `partners` others, which is
+    unbiased. With `partners` ≥ m - 1 every pair counts, and this is the exact fair estimator.
+
+    Example:
+        >>> energy_score(torch.tensor([[[3.0, 4.0]], [[3.0, 4.0]]]), torch.zeros(1, 2)).item()
+        5.0
+    """
+    if partners < 1:
+        raise InputError(f"partners must be at least 1, not {partners}.")
+    draws, target = as_draws(prediction, target)
+    m = len(draws)
+    # Neighbours in a chain, a sorted sample or a Sobol sequence are not independent, so shuffle first.
+    errors = (draws - target)[torch.randperm(m, generator=torch.Generator().manual_seed(0))]
+    shifts = range(1, min((partners + 1) // 2, m // 2) + 1)
+    # Shifts k and m - k make the same pairs, so each counts twice unless it is its own mirror.
+    weights = [1 if 2 * shift == m else 2 for shift in shifts]
+    spread = sum(
+        weight * (errors - errors.roll(shift, 0)).norm(dim=-1).mean(0)
+        for shift, weight in zip(shifts, weights, strict=True)
+    )
+    spread = spread / sum(weights) * m * (m - 1) / _pairs(prediction, m)
+    return reduce(errors.norm(dim=-1).mean(0) - spread / 2, reduction)
+
+
+def pinball_score(
+    prediction: Tensor | Quantiles,
+    target: Tensor,
+    levels: Sequence[float] | None = None,
+    *,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """max(τ (y - q), (τ - 1) (y - q)), averaged over levels τ and targets.
+
+    Args:
+        prediction: `Quantiles`, or values of shape (n, levels) or (n, levels, d) together with `levels`.
+
+    Example:
+        >>> pinball_score(torch.tensor([[1.0]]), torch.tensor([3.0]), [0.75]).item()
+        1.5
+    """
+    if isinstance(prediction, Quantiles) and levels is None:
+        prediction, levels = prediction.values, prediction.levels
+    if not isinstance(prediction, Tensor) or levels is None or prediction.shape[1:2] != (len(levels),):
+        raise InputError(
+            "Pass either Quantiles, or values of shape (rows, levels[, targets]) and their levels."
+        )
+    _, target = matched(prediction[:, 0], target)
+    errors = target[:, None] - prediction.reshape(len(target), len(levels), target.shape[1])
+    tau = errors.new_tensor([check_level(level) for level in levels])[:, None]
+    return reduce(torch.maximum(tau * errors, (tau - 1) * errors).mean((1, 2)), reduction)
+
+
+def interval_score(
+    prediction: Intervals, target: Tensor, level: float, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """The width of a central interval plus 2 / (1 - level) times y's distance from it, averaged over targets.
+
+    Example:
+        >>> interval_score((torch.zeros(1), torch.ones(1)), torch.tensor([2.0]), level=0.5).item()
+        5.0
+    """
+    lower, upper, target = matched(*as_bounds(prediction, level), target)
+    miss = (lower - target).relu() + (target - upper).relu()
+    return reduce((upper - lower + 2 / (1 - check_level(level)) * miss).mean(1), reduction)
+
+
+def _pairs(prediction: Tensor | Distribution, m: int) -> int:
+    """Quasi-random points stand for the law itself, so unlike random draws they also pair with themselves."""
+    return m * m if isinstance(prediction, Law) else m * (m - 1)
