@@ -190,7 +190,7 @@ class DrawnLaw(Law):
 
 
 class FlowLaw(DrawnLaw):
-    """p(y) = (1/M) Σₘ pₘ(y), where the members share a flow and differ in their whitening and context.
+    """p(y) = (1/M) Σₘ pₘ(y), where each member is a flow on its own whitened residuals.
 
     With one target `cdf` and `icdf` are exact. Other marginal quantities come from quasi-random points.
 
@@ -223,29 +223,26 @@ class FlowLaw(DrawnLaw):
         mixed = each.logsumexp(-2) - math.log(len(self.outputs))
         return mixed.masked_fill(value.isinf().any(-1).squeeze(-2), -math.inf)
 
-    @torch.no_grad()
     def points(self, count: int) -> Tensor:
         members = len(self.outputs)
         each = -(-count // members)
         noise = quasi.normal(each * members, self.d).to(self.outputs).view(members, each, 1, self.d)
-        drawn = [
-            self._members(rows).from_noise(
-                noise.transpose(0, 1).expand(-1, -1, self[rows].batch_shape[0], -1)
-            )
-            for rows in self._blocks(count)
+        return self._from_noise(noise.transpose(0, 1).expand(-1, -1, *self.batch_shape, -1)).flatten(0, 1)[
+            :count
         ]
-        return torch.cat(drawn, -2).flatten(0, 1)[:count]
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        (members, n, _), device = self.outputs.shape, self.outputs.device
+        chosen = torch.randint(members, (math.prod(sample_shape), n), device=device)
+        # Every member draws as often as the busiest must, and each choice takes its member's next draw.
+        turn = nn.functional.one_hot(chosen, members).cumsum(0).gather(-1, chosen[..., None])[..., 0] - 1
+        drawn = self._from_noise(torch.randn(int(turn.max()) + 1, members, n, self.d).to(self.outputs))
+        return drawn[turn, chosen, torch.arange(n, device=device)].view(*sample_shape, n, self.d)
 
     @torch.no_grad()
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        (members, n, _), count, device = self.outputs.shape, math.prod(sample_shape), self.outputs.device
-        chosen = torch.randint(members, (count * n,), device=device)
-        rows = torch.arange(n, device=device).repeat(count)
-        draws = []
-        for member, row in zip(chosen.split(EVALUATIONS), rows.split(EVALUATIONS), strict=True):
-            picked = Whitened(self.flow, self.outputs[member, row], self.d)
-            draws.append(picked.from_noise(torch.randn_like(picked.loc)))
-        return torch.cat(draws).view(*sample_shape, n, self.d)
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        blocks = self._blocks(noise.shape[:2].numel())
+        return torch.cat([self._members(rows).from_noise(noise[..., rows, :]) for rows in blocks], -2)
 
     @torch.no_grad()
     def cdf(self, value: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from torchregress.distributions.flow import Whitened, Whitening
+from torchregress.distributions.members import MemberLinear, for_members
 from torchregress.distributions.ratio import Reference
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch, same_shape
-from torchregress.losses.flow import NormalizingFlowLoss, whole_rows
+from torchregress.losses.flow import NormalizingFlowLoss
 from torchregress.losses.ratio import Contrast, negatives_by_row, perceptron, pick_first, silenced
 from torchregress.regression import ridge
 
@@ -33,7 +34,7 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         temperature: T > 0.
         margin: m ≥ 0. It distorts the posterior, so a method refuses it.
         d: The number of parameters, for a method, which builds its own flow.
-        context_dim, flow_type, n_transforms, hidden_features, n_negatives: A method's sizes.
+        context_dim, flow_type, n_transforms, hidden_features, n_negatives, members: A method's sizes.
 
     Example:
         >>> from torchregress.losses import create_flow_model
@@ -56,6 +57,7 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         n_transforms: int = 2,
         hidden_features: int = 64,
         n_negatives: int = 4,
+        members: int | None = None,
     ) -> None:
         super().__init__(
             flow,
@@ -65,6 +67,7 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
             flow_type=flow_type,
             n_transforms=n_transforms,
             hidden_features=hidden_features,
+            members=members,
         )
         if not (0 < temperature < math.inf and 0 <= margin < math.inf and n_negatives >= 1):
             raise InputError(
@@ -73,8 +76,10 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         self.temperature, self.margin, self.n_negatives = temperature, margin, n_negatives
         if flow is None and d is not None:
             size = Whitening.size(self.n_outputs(d)) + context_dim
-            self.linear = nn.Linear(d, size)
-            self.encoder = silenced(perceptron([d, hidden_features, hidden_features, size]))
+            self.linear = MemberLinear(nn.Linear(d, size), members or 1)
+            self.encoder = for_members(
+                silenced(perceptron([d, hidden_features, hidden_features, size])), members
+            )
             self.reference = Reference(self.n_outputs(d), d)
 
     def forward(  # type: ignore[override]
@@ -87,9 +92,9 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         negative_context: Tensor,
         shared_negative_context: bool | None = None,
     ) -> Tensor:
-        target, rows = whole_rows(target, mask)
+        target = self.admit(target, mask)
         log_probs = self._hypotheses(context, target, negative_context, shared_negative_context)
-        return self.reduce(self.contrast(log_probs / self.temperature), rows, weights)
+        return self.reduce(self.contrast(log_probs / self.temperature), mask, weights)
 
     def log_likelihood_ratio(
         self,
@@ -129,8 +134,8 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         whitening[3 * d : 4 * d] = 0
         # The other d start at zero, and would get no gradient unless their mean depended a little on y.
         gain[:, d:] = 0.1 * torch.eye(d)
-        self.linear.weight[: len(whitening)] = nn.functional.pad(gain, (0, len(whitening) - 2 * d)).T
-        self.linear.bias[: len(whitening)] = whitening
+        self.linear.weight[..., : len(whitening)] = nn.functional.pad(gain, (0, len(whitening) - 2 * d))
+        self.linear.bias[..., : len(whitening)] = whitening
         return slopes, intercepts
 
     def score(self, outputs: Tensor, y: Tensor) -> Tensor:

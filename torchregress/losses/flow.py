@@ -8,6 +8,7 @@ from torch.distributions import Distribution, Transform
 
 from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
 from torchregress.distributions.law import Law
+from torchregress.distributions.members import for_members
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch, Loss, same_shape
 
@@ -25,6 +26,7 @@ class NormalizingFlowLoss(Loss):
             and the other arguments, which are those of `create_flow_model`.
         d: The number of targets.
         context_dim: The size of a context. A method needs it for a flow of your own too.
+        members: For a method, the size of its ensemble: each member gets its own flow.
 
     Example:
         >>> loss = NormalizingFlowLoss(create_flow_model(2, context_dim=4))
@@ -42,6 +44,7 @@ class NormalizingFlowLoss(Loss):
         flow_type: str = "nsf",
         n_transforms: int = 3,
         hidden_features: int = 64,
+        members: int | None = None,
     ) -> None:
         super().__init__(reduction)
         if flow is None:
@@ -49,14 +52,10 @@ class NormalizingFlowLoss(Loss):
                 raise InputError(
                     "Give a flow, such as create_flow_model(d, context_dim), or the number of targets d."
                 )
-            flow = create_flow_model(d, context_dim, flow_type, n_transforms, hidden_features)
+            flow = for_members(
+                create_flow_model(d, context_dim, flow_type, n_transforms, hidden_features), members
+            )
         self.flow, self.context_dim = flow, context_dim
-
-    def forward(
-        self, context: Tensor, target: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
-    ) -> Tensor:
-        target, rows = whole_rows(target, mask)
-        return self.reduce(self.pointwise(context, target), rows, weights)
 
     def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return -self.log_prob(y_pred, target)
@@ -102,15 +101,3 @@ class NormalizingFlowLoss(Loss):
 
     def predict(self, outputs: Tensor) -> Law:
         return FlowLaw(self.flow, outputs, self.flow.base().event_shape[0])
-
-
-def whole_rows(target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The target with masked rows zeroed, so that their NaNs reach no gradient, and the mask of rows."""
-    if mask is None:
-        return target, None
-    if mask.shape == target.shape:
-        if (mask.any(-1) != mask.all(-1)).any():
-            raise InputError("A joint density cannot leave out some of a row's targets. Mask whole rows.")
-        mask = mask.all(-1)
-    same_shape(target.shape[:-1], mask)
-    return target.where(mask[..., None], 0), mask

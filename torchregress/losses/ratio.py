@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from torchregress.distributions.flow import Whitening
 from torchregress.distributions.law import Law
+from torchregress.distributions.members import for_members
 from torchregress.distributions.ratio import RatioLaw, Reference
 from torchregress.errors import InputError, unknown
 from torchregress.losses.base import Batch, Loss, same_shape
-from torchregress.losses.flow import whole_rows
 
 __all__ = ["NeuralRatioLoss", "build_ratio_classifier", "neural_ratio_logits"]
 
@@ -114,7 +114,7 @@ class NeuralRatioLoss(Contrast):
     Args:
         classifier: Maps θ and x, joined, to one logit. Its parameters belong to the loss.
         d: The number of parameters, for a method, which builds its own classifier.
-        context_dim, hidden_dims, n_negatives: A method's sizes.
+        context_dim, hidden_dims, n_negatives, members: A method's sizes.
 
     Example:
         >>> loss = NeuralRatioLoss(build_ratio_classifier(2, 3))
@@ -134,6 +134,7 @@ class NeuralRatioLoss(Contrast):
         context_dim: int = 16,
         hidden_dims: Sequence[int] = (64, 64),
         n_negatives: int = 8,
+        members: int | None = None,
     ) -> None:
         super().__init__(reduction)
         if criterion not in (known := ("bce", "multiclass")):
@@ -146,7 +147,9 @@ class NeuralRatioLoss(Contrast):
                 raise InputError(
                     "Give a classifier, such as build_ratio_classifier(...), or the number of parameters d."
                 )
-            classifier = silenced(build_ratio_classifier(2 * d, context_dim, hidden_dims))
+            classifier = for_members(
+                silenced(build_ratio_classifier(2 * d, context_dim, hidden_dims)), members
+            )
             self.reference = Reference(self.n_outputs(d), d)
             self.register_buffer("marginal", torch.zeros(Whitening.size(d)))
         self.classifier = classifier
@@ -163,12 +166,12 @@ class NeuralRatioLoss(Contrast):
         weights: Tensor | None = None,
     ) -> Tensor:
         same_shape(theta.shape[:-1] + x.shape[-1:], x)
-        x, rows = whole_rows(x, mask)
+        x = self.admit(x, mask)
         negatives = negatives_by_row(negative_context, theta, shared_negative_context)
         others = x if negative_target is None else negatives_by_row(negative_target, x, shared=False)
         positive = neural_ratio_logits(self.classifier, theta, x)
         scores = torch.cat([positive[None], neural_ratio_logits(self.classifier, negatives, others)])
-        return self.reduce(self.contrast(scores), rows, weights)
+        return self.reduce(self.contrast(scores), mask, weights)
 
     def contrast(self, scores: Tensor) -> Tensor:
         if self.binary:
