@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchregress.distributions.location import LOG_2PI, Gaussian
 from torchregress.errors import InputError
-from torchregress.losses.base import Batch, Likelihood, average, least_squares, parts, same_shape
+from torchregress.losses.base import Batch, Likelihood, Loss, average, least_squares, parts, same_shape
 
-__all__ = ["BetaNLLLoss", "GaussianNLLLoss"]
+__all__ = ["BetaNLLLoss", "GaussianNLLLoss", "MultivariateGaussianLoss"]
 
 MAX_LOG_VARIANCE = 30.0
 
@@ -92,6 +92,48 @@ class BetaNLLLoss(GaussianNLLLoss):
 
     def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
         return -self.distribution(outputs).log_prob(batch["y"]).sum(-1)
+
+
+class MultivariateGaussianLoss(Loss):
+    """½ [d log 2π + log det Σ + (y - μ)ᵀ Σ⁻¹ (y - μ)], one value for each row.
+
+    It is called with the means (n, d), the targets, and covariances (d, d) or (n, d, d). A partly masked
+    row is scored by the marginal density of its other targets. A Σ that is not positive definite gives NaN.
+
+    Args:
+        jitter: What is added to the diagonal of Σ.
+
+    Example:
+        >>> MultivariateGaussianLoss()(torch.zeros(5, 2), torch.ones(5, 2), torch.eye(2))
+        tensor(2.8379)
+    """
+
+    def __init__(self, jitter: float = 1e-6, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.jitter = jitter
+
+    def forward(  # type: ignore[override]
+        self,
+        y_pred: Tensor,
+        target: Tensor,
+        covariance_matrices: Tensor,
+        mask: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        same_shape(y_pred.shape, target)
+        d, given = target.shape[-1], tuple(covariance_matrices.shape)
+        if target.ndim < 2 or given not in ((d, d), (*target.shape, d)):
+            raise InputError(f"Targets (n, d) need covariances (d, d) or (n, d, d), not {given}.")
+        residuals, eye = self.admit(target, mask) - y_pred, torch.eye(d).to(y_pred)
+        covariance = covariance_matrices + self.jitter * eye
+        if mask is not None and mask.shape == target.shape:
+            # An independent target with variance 1/2π and no residual has a density of exactly 1.
+            covariance = covariance.where(mask[..., None] & mask[..., None, :], eye / (2 * math.pi))
+            residuals, mask = residuals.where(mask, 0), mask.any(-1)
+        return self.reduce(joint_nll(residuals, covariance), mask, weights)
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        raise InputError("This loss is given its covariances. method=multivariate_gaussian learns them.")
 
 
 def joint_nll(residuals: Tensor, covariance: Tensor) -> Tensor:
