@@ -1,0 +1,1 @@
+"""Priors, posteriors, samplers and likelihood scans, in plain torch."""
