@@ -1,11 +1,14 @@
 """What a loss makes of a network's outputs: a law, quantiles or a point."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from torchregress.distributions.law import Law
+from torchregress.distributions.transformed import Transformed
+from torchregress.units import Units
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,27 @@ class Quantiles:
 
 
 Prediction = Law | Quantiles | Point
+
+
+def in_units(prediction: Prediction, units: Units) -> Prediction:
+    """A prediction in the user's units and float64. A scale is stretched by the map's slope at the prediction.
+
+    Example:
+        >>> units = Units(1)
+        >>> _ = units.centre.fill_(10), units.spread.fill_(2)
+        >>> point = in_units(Point(torch.ones(1, 1), low=0), units)
+        >>> point.value.item(), point.scale.item(), point.low.item()
+        (12.0, 2.0, 10.0)
+    """
+    if isinstance(prediction, Law):
+        return Transformed(prediction, units)
+    low, high = (
+        units.decode(torch.as_tensor(end).to(units.centre)) for end in (prediction.low, prediction.high)
+    )
+    if isinstance(prediction, Point):
+        middle, moved = prediction.value, {"value": units.decode(prediction.value)}
+    else:
+        middle, moved = prediction.values.mean(1), {"values": units.decode(prediction.values)}
+    return replace(
+        prediction, **moved, scale=prediction.scale * units.log_slope(middle).exp(), low=low, high=high
+    )

@@ -1,11 +1,17 @@
 """The predictive distribution that scores, calibrators and metrics see."""
 
 import math
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+
+from torchregress.distributions.roots import invert_cdf
+
+EVALUATIONS = 2**15
+"""How many points a law is asked about at once, where its rows can be taken in blocks."""
 
 
 class Law(Distribution):
@@ -15,14 +21,21 @@ class Law(Distribution):
     and map (..., n, d), or what broadcasts to it, to (..., n, d). `mean` and `variance` are (n, d).
     Values of any float dtype are accepted.
 
+    A subclass defines `log_prob`, `sample`, `points` and `__getitem__`. The rest is then read off its points,
+    unless it has a closed form. Given `cdf` alone, `icdf` finds its roots.
+
     Attributes:
         low, high: The ends of each target's support, as floats or (d,).
         discrete: Whether the targets are whole numbers.
+        sliceable: Whether `law[rows]` works.
+        resolution: How many points stand in for a missing closed form.
     """
 
     low: Tensor | float = -math.inf
     high: Tensor | float = math.inf
     discrete: bool = False
+    sliceable: bool = True
+    resolution: int = 1024
 
     def __init__(self, n: int, d: int) -> None:
         super().__init__(torch.Size([n]), torch.Size([d]), validate_args=False)
@@ -38,3 +51,111 @@ class Law(Distribution):
     def points(self, count: int) -> Tensor:
         """Equally weighted quasi-random draws, (count, n, d), that depend on nothing but the row's law."""
         raise NotImplementedError
+
+    def blocks(self, per_row: int) -> Iterator[tuple[slice, Self]]:
+        """Runs of rows, with their laws, that are small enough to evaluate `per_row` points of each at once."""
+        n, step = self.batch_shape[0], max(1, EVALUATIONS // max(1, per_row))
+        if n <= step or not self.sliceable:
+            yield slice(None), self
+        else:
+            yield from ((rows, self[rows]) for rows in (slice(i, i + step) for i in range(0, n, step)))
+
+    def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """E f(Yⱼ), (n, d), for a function that acts on each entry of (..., d) and treats all rows alike."""
+        return self._from_points(lambda points: function(points).mean(0))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.expect(lambda y: y)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._from_points(lambda points: points.var(0))
+
+    @property
+    def covariance(self) -> Tensor:
+        """Shape (n, d, d)."""
+        if self.event_shape[0] == 1:
+            return self.variance[..., None]
+        return self._from_points(covariance)
+
+    @property
+    def mode(self) -> Tensor:
+        """The point of highest joint density, (n, d), found by climbing from the best of many points."""
+        return torch.cat([_climb(part) for _, part in self.blocks(256)])
+
+    def peaks(self) -> Tensor | None:
+        """Points near the local modes, (count, n, d), if known. Searches then overlook no narrow mode."""
+        return None
+
+    @property
+    def exact_cdf(self) -> bool:
+        """Whether `cdf` is a formula, rather than a count of points."""
+        return type(self).cdf is not Law.cdf
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self._by_blocks(value, self.resolution, lambda law, y: _share(law.points(law.resolution), y))
+
+    def icdf(self, value: Tensor) -> Tensor:
+        if self.exact_cdf:
+            return self._by_blocks(value, 1, invert_cdf)
+        return self._by_blocks(value, self.resolution, _order_statistic)
+
+    def guess(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the search for quantiles (..., n, d) starts, and roughly their slope against Φ⁻¹(level)."""
+        mean, scale = self.mean.nan_to_num(0, 0, 0), self.stddev.nan_to_num(1, 1)
+        return mean + scale * torch.special.ndtri(level).to(mean), scale
+
+    def broadcast(self, value: Any) -> Tensor:
+        """A value, expanded to (..., n, d)."""
+        value = value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
+        return value.expand(torch.broadcast_shapes(value.shape, self.batch_shape + self.event_shape))
+
+    def _from_points(self, summary: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.cat([summary(part.points(self.resolution)) for _, part in self.blocks(self.resolution)])
+
+    def _by_blocks(self, value: Tensor, cost: int, work: Callable[["Law", Tensor], Tensor]) -> Tensor:
+        value = self.broadcast(value)
+        blocks = self.blocks(max(cost, value.shape[:-2].numel()))
+        return torch.cat([work(part, value[..., rows, :]) for rows, part in blocks], -2)
+
+
+def covariance(points: Tensor) -> Tensor:
+    """Each row's covariance, (n, d, d), from its points, (count, n, d)."""
+    centred = points - points.mean(0)
+    return torch.einsum("sni,snj->nij", centred, centred) / (len(points) - 1)
+
+
+def _share(points: Tensor, value: Tensor) -> Tensor:
+    ordered = points.permute(1, 2, 0).contiguous().sort().values
+    flat = value.to(points).reshape(value.shape[:-2].numel(), *points.shape[1:]).permute(1, 2, 0)
+    below = torch.searchsorted(ordered, flat.contiguous(), right=True)
+    return below.permute(2, 0, 1).reshape(value.shape).to(points) / len(points)
+
+
+def _order_statistic(law: Law, level: Tensor) -> Tensor:
+    ordered = law.points(law.resolution).sort(0).values
+    rank = level.to(ordered).reshape(level.shape[:-2].numel(), *ordered.shape[1:]) * len(ordered)
+    rank = (rank.ceil() - 1 if law.discrete else rank - 0.5).clamp(0, len(ordered) - 1)
+    low, high = ordered.gather(0, rank.floor().long()), ordered.gather(0, rank.ceil().long())
+    return low.lerp(high, rank.frac()).reshape(level.shape)
+
+
+def _climb(law: Law) -> Tensor:
+    """A pattern search, which needs no gradient and copes with whole numbers and the ends of the support."""
+    points, peaks = law.points(256), law.peaks()
+    d, rows = points.shape[-1], torch.arange(points.shape[1], device=points.device)
+    tried = points if peaks is None else torch.cat([points, peaks.to(points)])
+    best = tried[law.log_prob(tried).argmax(0), rows]
+    # Differences of points follow the law's correlations, which steps along the axes do not.
+    moves = torch.cat(
+        [points[: 2 * d] - points[2 * d : 4 * d], points.std(0) * torch.eye(d).to(points)[:, None]]
+    )
+    moves, size = torch.cat([0 * moves[:1], moves, -moves]), torch.full_like(best[:, :1], 0.25)
+    low, high = (torch.as_tensor(end).to(points) for end in (law.low, law.high))
+    for _ in range(24 + 8 * d):
+        step = size * moves
+        tried = (best + (step.sign() * step.abs().ceil() if law.discrete else step)).clamp(low, high)
+        chosen = law.log_prob(tried).nan_to_num(-math.inf).argmax(0)
+        best, size = tried[chosen, rows], size.where(chosen[:, None] > 0, size / 2)
+    return best

@@ -1,8 +1,12 @@
 """What every prediction region can do."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
+import torch
 from torch import Tensor
+
+from torchregress.errors import InputError
 
 
 class Region(ABC):
@@ -32,3 +36,12 @@ class Region(ABC):
         """
         lower, upper = self.bounds()
         return ((lower + upper) / 2)[:, None], lower[:, None], upper[:, None]
+
+
+def as_points(y: Any, shape: tuple[int, ...], device: torch.device | None = None) -> Tensor:
+    """Points as (..., n, d), for regions of shape (n, d). One target's may come as (n,)."""
+    y, (n, d) = torch.as_tensor(y, device=device), shape
+    y = y[:, None] if y.ndim == 1 and d == 1 else y
+    if y.ndim < 2 or y.shape[-1] != d or (y.shape[-2] != n and (y.ndim == 2 or y.shape[-2] != 1)):
+        raise InputError(f"These regions take points of shape (..., {n}, {d}), not {tuple(y.shape)}.")
+    return y.expand(*y.shape[:-2], n, d)

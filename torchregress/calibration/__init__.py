@@ -1,0 +1,24 @@
+"""Conformal calibrators, and recalibration of whole distributions."""
+
+from torchregress.calibration.base import Calibrator, UnboundedWarning
+from torchregress.calibration.density import CTI, EllipsoidConformal
+from torchregress.calibration.intervals import CQR, JointBox, SplitConformal
+from torchregress.calibration.quantile import conformal_quantile, conformal_rank, rows_needed
+from torchregress.calibration.shift import DensityRatio, effective_sample_size
+from torchregress.calibration.sls import SLSConformal
+
+__all__ = [
+    "CQR",
+    "CTI",
+    "Calibrator",
+    "DensityRatio",
+    "EllipsoidConformal",
+    "JointBox",
+    "SLSConformal",
+    "SplitConformal",
+    "UnboundedWarning",
+    "conformal_quantile",
+    "conformal_rank",
+    "effective_sample_size",
+    "rows_needed",
+]

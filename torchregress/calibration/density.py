@@ -1,0 +1,134 @@
+"""Regions that follow a law: level sets of its density, and ellipsoids."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchregress.calibration import inputs
+from torchregress.calibration.base import Calibrator
+from torchregress.distributions.law import Law
+from torchregress.ellipsoids import invert, mahalanobis
+from torchregress.errors import InputError
+from torchregress.regions.base import Region
+from torchregress.regions.level_set import LevelSet
+from torchregress.regions.union import Union
+
+
+class CTI(Calibrator):
+    """{y : -log p(y) ≤ q̂}, which falls into several pieces where the law has several modes.
+
+    One threshold for all rows gives the least mean volume, by covering easy rows more often than hard ones.
+    A row keeps the neighbourhood of its mode even where its whole density lies below the threshold.
+
+    The prediction is a law. Calibration also accepts the log-densities of the targets, (n,).
+
+    Args:
+        grid_size: The resolution of `predict_intervals_from_density`.
+        per_row: Measure -log p from the boundary of each row's own highest-density region, so that every
+            row has the nominal coverage if the law is right.
+
+    Example:
+        >>> law = torch.distributions.Normal(torch.zeros(2000), 1)
+        >>> region = CTI(alpha=0.1, per_row=True).calibrate(law, law.sample()).predict_region(law)
+        >>> region.contains(law.sample()).double().mean().round(decimals=1).item()
+        0.9
+    """
+
+    def __init__(self, alpha: float = 0.1, grid_size: int = 500, per_row: bool = False) -> None:
+        super().__init__(alpha)
+        self.grid_size, self.per_row = grid_size, per_row
+
+    def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
+        if isinstance(y_pred, Tensor) and not self.per_row:
+            inputs.require_shape("log-densities", inputs.columns(y_pred), (len(target), 1))
+            return -y_pred.flatten()
+        law = inputs.require_law(y_pred, target, self)
+        origin, top = self._levels(law)
+        log_p = torch.cat([part.log_prob(target[rows]) for rows, part in law.blocks(1)])
+        return (origin - log_p).masked_fill(log_p >= top, -math.inf)
+
+    def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Region:
+        law = inputs.require_law(y_pred, None, self)
+        origin, top = self._levels(law)
+        # Equal densities may round differently from one batch to the next, and a tie must stay inside.
+        return LevelSet(law, (origin - threshold.to(origin)).minimum(top) - 1e-5)
+
+    def predict_intervals_from_density(
+        self,
+        density_fn: Callable[[Tensor, Tensor], Tensor],
+        x: Tensor,
+        y_min: float,
+        y_max: float,
+        **rows: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """The hull of each row's set on a grid, or its mode if the set is empty, as two (n, 1) tensors.
+
+        Args:
+            density_fn: Maps the grid (G,) and features (n, p) to log-densities (n, G).
+            rows: The `groups` and `weights` of these rows, if calibration had them.
+        """
+        if self.per_row:
+            raise InputError("With per_row=True, pass a distribution to predict_region instead.")
+        threshold = self.thresholds(len(x), x=x, **rows)[:, None]
+        grid = torch.linspace(y_min, y_max, self.grid_size, dtype=torch.result_type(x, 1.0), device=x.device)
+        log_p = density_fn(grid, x).detach()
+        inputs.require_shape("log-densities", log_p, (len(x), len(grid)))
+        inside = log_p >= (-threshold).to(log_p).minimum(log_p.amax(1, keepdim=True))
+        lower, upper = grid.where(inside, math.inf).amin(1, True), grid.where(inside, -math.inf).amax(1, True)
+        return lower.masked_fill(threshold.isposinf(), -math.inf), upper.masked_fill(
+            threshold.isposinf(), math.inf
+        )
+
+    def _levels(self, law: Law) -> tuple[Tensor, Tensor]:
+        """The log-density from which each row's score is measured, and one that its set always includes."""
+        d = law.event_shape[0]
+        count = 16 if not self.per_row else 64 if d == 1 else 256 if d < 4 else 512
+        rarer = min(self.aim, 1 - self.aim) if self.per_row else 1 - self.aim
+        count = max(count, min(4096, 2 ** math.ceil(math.log2(4 / rarer))))
+        origins, tops = [], []
+        for _, part in law.blocks(count):
+            log_p = part.log_prob(part.points(count)).T.sort().values.double().clamp(-1e30, 1e30)
+            origins.append(log_p @ _kernel(count, self.aim).to(log_p) if self.per_row else 0 * log_p[:, 0])
+            # Not the very highest, which may leave a set with no volume.
+            tops.append(log_p[:, -1 - max(1, int(count * min(0.02, (1 - self.aim) / 4)))])
+        return torch.cat(origins), torch.cat(tops)
+
+
+def _kernel(count: int, level: float) -> Tensor:
+    """Weights on sorted values whose sum is a quantile, smoother than any one of them."""
+    position = (torch.arange(count, dtype=torch.float64) + 0.5) / count
+    width = max(1 / count, 0.3 * min(level, 1 - level))
+    weights = (1 - (position - level).abs() / width).clamp(min=0)
+    return weights / weights.sum()
+
+
+class EllipsoidConformal(Calibrator):
+    """{y : (y - μ)ᵀ Σ⁻¹ (y - μ) ≤ q̂²}, with a law's mean μ and covariance Σ.
+
+    Example:
+        >>> law = torch.distributions.MultivariateNormal(torch.zeros(4000, 2), torch.eye(2))
+        >>> round(EllipsoidConformal(alpha=0.1).calibrate(law, law.sample()).q_hat.item())
+        2
+    """
+
+    def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
+        centres, factors = self._shape(inputs.require_law(y_pred, target, self))
+        return mahalanobis(target.to(centres), centres, factors)[:, 0].sqrt()
+
+    def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Region:
+        centres, factors = self._shape(inputs.require_law(y_pred, None, self))
+        # A few roundings wider, since many targets may tie exactly at the boundary.
+        return Union(centres, factors, threshold.to(centres)[:, None] * (1 + 1e-12))
+
+    def _shape(self, law: Law) -> tuple[Tensor, Tensor]:
+        matrix = law.covariance.double()
+        if not matrix.isfinite().all():
+            raise InputError(
+                "An ellipsoid needs a finite covariance. For tails this heavy, use CTI or JointBox."
+            )
+        # A covariance that is singular to single precision still has to factorise.
+        matrix = matrix + (1e-6 * matrix.diagonal(dim1=-2, dim2=-1) + 1e-300).diag_embed()
+        return law.mean.double()[:, None], invert(torch.linalg.cholesky(matrix))[:, None]

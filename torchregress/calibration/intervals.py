@@ -1,0 +1,191 @@
+"""Intervals and boxes around points, quantiles and laws."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.special import ndtri
+
+from torchregress.calibration import inputs
+from torchregress.calibration.band import Band, Faces
+from torchregress.distributions.law import Law
+from torchregress.errors import InputError
+from torchregress.predictions import Point, Quantiles
+
+
+class SplitConformal(Band):
+    """ŷ ± q̂ s, from the score maxⱼ |yⱼ - ŷⱼ| / sⱼ.
+
+    The prediction is a tensor (n,) or (n, d), a `Point` with its scale, `Quantiles` with their median, or a
+    law with its mean and standard deviation.
+
+    Args:
+        normalize: Whether a law's standard deviation scales each row's interval.
+
+    Example:
+        >>> calibrator = SplitConformal(alpha=0.1).calibrate(torch.zeros(19), torch.arange(1.0, 20.0))
+        >>> calibrator.predict_interval(torch.tensor([100.0]))
+        (tensor([82.]), tensor([118.]))
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.1,
+        normalize_fn: Callable[[Any, Any], Tensor] | None = None,
+        normalize: bool = True,
+    ) -> None:
+        super().__init__(alpha, normalize_fn)
+        self.normalize = normalize
+
+    def faces(self, y_pred: Any) -> Faces:
+        if isinstance(y_pred, Law):
+            return _around_law(y_pred, self.normalize)
+        if isinstance(y_pred, Quantiles):
+            y_pred = Point(quantile(y_pred, 0.5), y_pred.scale)
+        return _around_point(y_pred)
+
+
+class CQR(Band):
+    """[lo - q̂, hi + q̂], from the score maxⱼ max(loⱼ - yⱼ, yⱼ - hiⱼ) (Romano, Patterson and Candès, 2019).
+
+    The prediction is a tensor (n, 2 d), the lower quantiles first, or `Quantiles` or a law, from which the
+    equal-tailed interval is taken.
+
+    Example:
+        >>> band = torch.tensor([[-1.0, 1.0]])
+        >>> CQR(alpha=0.1).calibrate(band.expand(19, 2), torch.arange(1.0, 20.0)).predict_interval(band)
+        (tensor([[-18.]]), tensor([[18.]]))
+    """
+
+    def faces(self, y_pred: Any) -> Faces:
+        if isinstance(y_pred, Law | Quantiles):
+            return _equal_tailed(y_pred, self)
+        if isinstance(y_pred, Point) or y_pred.ndim != 2 or y_pred.shape[1] % 2:
+            raise InputError(
+                "CQR needs a lower and an upper quantile of each target, as (n, 2 d). "
+                "Use SplitConformal for a point prediction."
+            )
+        return Faces(*y_pred.chunk(2, -1))
+
+
+class JointBox(Band):
+    """A narrow box that holds all the targets at once. For one target, the shortest interval.
+
+    From a law, the chance of a miss is shared among the faces so that the volume is least. If a face's tail
+    is locally exponential with scale s, and its side has width w, its share is in proportion to s / w.
+    Calibration then moves each face by a multiple of its s. `Quantiles` are treated as by `CQR`, and points
+    as by `SplitConformal`.
+
+    Example:
+        >>> law = torch.distributions.Exponential(torch.ones(4000))
+        >>> lower, upper = JointBox(alpha=0.1).calibrate(law, law.sample()).predict_interval(law)
+        >>> lower[0].item(), round(upper[0].item())
+        (0.0, 2)
+    """
+
+    def faces(self, y_pred: Any) -> Faces:
+        if isinstance(y_pred, Law):
+            return _shortest(y_pred, self)
+        return _equal_tailed(y_pred, self) if isinstance(y_pred, Quantiles) else _around_point(y_pred)
+
+
+def quantile(prediction: Law | Quantiles, level: float) -> Tensor:
+    """A quantile that moves continuously with the prediction, (n, d), so that scores seldom tie.
+
+    A whole number's mass is spread over the unit interval around it. Between and beyond the levels of
+    `Quantiles`, values are linear in Φ⁻¹(level).
+    """
+    if isinstance(prediction, Quantiles):
+        return _interpolate(prediction, level)
+    value = prediction.icdf(torch.tensor(level, dtype=torch.float64))
+    if not prediction.discrete:
+        return value
+    below, above = prediction.cdf(torch.stack([value - 1, value]))
+    return value - 0.5 + ((level - below) / (above - below).clamp(min=1e-30)).clamp(0, 1)
+
+
+def _interpolate(quantiles: Quantiles, level: float) -> Tensor:
+    if len(quantiles.levels) == 1:
+        return quantiles.values[:, 0]
+    z = ndtri(torch.tensor([*quantiles.levels, level], dtype=torch.float64)).tolist()
+    i = sum(knot <= z[-1] for knot in z[1:-2])
+    return quantiles.values[:, i].lerp(quantiles.values[:, i + 1], (z[-1] - z[i]) / (z[i + 1] - z[i]))
+
+
+def _around_point(y_pred: Point | Tensor) -> Faces:
+    point = y_pred if isinstance(y_pred, Point) else Point(inputs.columns(y_pred))
+    return Faces(point.value, point.value, point.scale, point.scale)
+
+
+def _around_law(law: Law, normalize: bool) -> Faces:
+    centre, scale = law.mean, law.stddev if normalize else 1.0
+    # Tails as heavy as Cauchy's have quantiles but no moments.
+    if not (usable := (centre + scale).isfinite()).all():
+        low, middle, high = (quantile(law, level) for level in (0.16, 0.5, 0.84))
+        centre, scale = (
+            centre.where(usable, middle),
+            torch.where(usable, scale, (high - low) / 2 if normalize else 1),
+        )
+    return Faces(centre, centre, scale, scale)
+
+
+def _tail(alpha: float, d: int) -> float:
+    """The mass beyond each face that gives independent targets their joint coverage."""
+    return -math.expm1(math.log1p(-alpha) / d) / 2
+
+
+def _equal_tailed(prediction: Law | Quantiles, band: Band) -> Faces:
+    d = prediction.event_shape[0] if isinstance(prediction, Law) else prediction.values.shape[-1]
+    tail = _tail(band.aim, d)
+    lower, upper = quantile(prediction, tail), quantile(prediction, 1 - tail)
+    if band.floor is not None:
+        floor, ceiling = band.limits(lower)
+        lower, upper = (
+            quantile(prediction, 2 * tail)
+            .where(upper >= ceiling, lower)
+            .masked_fill(lower <= floor, -math.inf),
+            quantile(prediction, 1 - 2 * tail)
+            .where(lower <= floor, upper)
+            .masked_fill(upper >= ceiling, math.inf),
+        )
+    if isinstance(prediction, Quantiles):
+        scale = prediction.scale
+    else:
+        # Targets in different units cannot share one additive correction.
+        scale = 1.0 if d == 1 else (quantile(prediction, 0.999) - quantile(prediction, 0.001))
+    return _pinned(Faces(lower, upper, scale, scale), prediction)
+
+
+def _shortest(law: Law, band: Band) -> Faces:
+    d = law.event_shape[0]
+    tail = _tail(band.aim, d)
+    far, near = tail / 3, min(2 * tail, (tail + 0.5) / 2)
+    # Negating the lower faces makes outward mean upward for both.
+    outer, inner = (torch.stack([-quantile(law, p), quantile(law, 1 - p)]) for p in (far, near))
+    width = ((outer + inner).sum(0) / 2).clamp(min=1e-30)
+    step = (outer - inner).clamp(min=0) / math.log(near / far)
+    floor, ceiling = band.limits(outer)
+    censored = torch.stack([-inner[0] <= floor, inner[1] >= ceiling])
+    need = (step / width).masked_fill(censored, 0) + 1e-9
+    z_far, z_near = ndtri(torch.tensor([far, near])).tolist()
+    mass = 2 * d * tail * need / need.sum((0, 2), keepdim=True)
+    for _ in range(2):
+        # A tail's scale varies along it, here as a Gaussian's does: by Mills' ratio.
+        mass = mass.clamp(tail / 50, near)
+        weighted = need * mass * (ndtri(mass).square() / 2).exp()
+        mass = 2 * d * tail * weighted / weighted.sum((0, 2), keepdim=True)
+    z = ndtri(mass.clamp(tail / 50, near))
+    face = inner.lerp(outer, (z - z_near) / (z_far - z_near)).masked_fill(censored, math.inf)
+    # A face that could hardly move would let a few targets beyond it blow up the whole box.
+    step = step.maximum(0.02 * width.where(~censored.any(0), 0))
+    return _pinned(Faces(-face[0], face[1], step[0], step[1]), law)
+
+
+def _pinned(faces: Faces, prediction: Law | Quantiles) -> Faces:
+    """Fix the faces that reach the end of the support, so that shrinking never cuts off an atom there."""
+    lower = faces.lower.masked_fill(faces.lower <= prediction.low, -math.inf)
+    return Faces(
+        lower, faces.upper.masked_fill(faces.upper >= prediction.high, math.inf), faces.down, faces.up
+    )

@@ -1,0 +1,146 @@
+"""Torch's own distributions, seen as laws."""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent, MixtureSameFamily, Normal
+
+from torchregress import quasi
+from torchregress.distributions.ensemble import cdf_anywhere, log_prob_anywhere, support_of
+from torchregress.distributions.law import Law
+from torchregress.distributions.mixture import GaussianMixture
+from torchregress.distributions.transformed import Scalar
+from torchregress.ellipsoids import invert
+from torchregress.errors import InputError
+
+
+def as_law(distribution: Distribution) -> Law:
+    """The law of a distribution whose draws have shape (n,) or (n, d).
+
+    Example:
+        >>> law = as_law(torch.distributions.Exponential(torch.ones(5)))
+        >>> law.batch_shape, law.event_shape, law.low
+        (torch.Size([5]), torch.Size([1]), 0.0)
+    """
+    if isinstance(distribution, Law):
+        return distribution
+    if isinstance(distribution, Scalar):
+        return distribution.law
+    shape = distribution.batch_shape + distribution.event_shape
+    if not distribution.batch_shape or len(shape) > 2:
+        raise InputError(
+            f"A prediction needs a distribution for each row, with draws of shape (n,) or (n, d), but this has "
+            f"batch shape {tuple(distribution.batch_shape)} and event shape {tuple(distribution.event_shape)}."
+        )
+    if isinstance(distribution, Independent):
+        return as_law(distribution.base_dist)
+    return _gaussian_mixture(distribution) or Adapted(distribution)
+
+
+class Adapted(Law):
+    """Any distribution with `log_prob` and `sample`. What else it offers is used, and the rest is estimated.
+
+    Without a CDF, its points are draws from a fixed seed, which vary with the other rows of the batch.
+    """
+
+    def __init__(self, distribution: Distribution) -> None:
+        self.distribution, self.shape = distribution, distribution.batch_shape + distribution.event_shape
+        self.low, self.high, self.discrete = support_of(distribution)
+        self.sliceable = _take(distribution, slice(1)) is not None
+        super().__init__(self.shape[0], self.shape[1:].numel())
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        if (taken := _take(self.distribution, rows)) is None:
+            raise InputError(f"A {type(self.distribution).__name__} cannot be indexed. Index its parameters.")
+        return type(self)(taken)
+
+    @cached_property
+    def like(self) -> Tensor:
+        return self._seeded(1)[0]
+
+    @cached_property
+    def exact_cdf(self) -> bool:
+        with suppress(NotImplementedError):
+            return not self.distribution.event_shape and self._cdf(self.like) is not None
+        return False
+
+    @property
+    def mean(self) -> Tensor:
+        with suppress(NotImplementedError):
+            return self._widen(self.distribution.mean)
+        return self._seeded(self.resolution).mean(0)
+
+    @property
+    def variance(self) -> Tensor:
+        with suppress(NotImplementedError):
+            return self._widen(self.distribution.variance)
+        return self._seeded(self.resolution).var(0)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_prob = log_prob_anywhere(self.distribution, self._narrow(value))
+        return log_prob.sum(-1) if len(self.distribution.batch_shape) == 2 else log_prob
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self._cdf(value) if self.exact_cdf else super().cdf(value)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        if self.exact_cdf:
+            with suppress(NotImplementedError):
+                return self._widen(self.distribution.icdf(self._narrow(value)))
+        return super().icdf(value)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self._widen(self.distribution.sample(sample_shape))
+
+    def points(self, count: int) -> Tensor:
+        if not self.exact_cdf:
+            return self._seeded(count)
+        return self.icdf(quasi.uniform(count, self.event_shape[0])[:, None].to(self.like))
+
+    def _seeded(self, count: int) -> Tensor:
+        with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
+            torch.manual_seed(0)
+            return self.sample((count,))
+
+    def _cdf(self, value: Tensor) -> Tensor:
+        return self._widen(cdf_anywhere(self.distribution, self._narrow(value)))
+
+    def _narrow(self, value: Tensor) -> Tensor:
+        value = self.broadcast(value).to(self.like)
+        return value if len(self.shape) == 2 else value[..., 0]
+
+    def _widen(self, value: Tensor) -> Tensor:
+        return value if len(self.shape) == 2 else value[..., None]
+
+
+def _gaussian_mixture(distribution: Any) -> GaussianMixture | None:
+    """Multivariate Gaussians, and mixtures of any Gaussians, whose marginals have a closed form."""
+    mixed = isinstance(distribution, MixtureSameFamily)
+    part = distribution.component_distribution if mixed else distribution
+    part = part.base_dist if isinstance(part, Independent) else part
+    if len(distribution.batch_shape) != 1:
+        return None
+    if mixed and isinstance(part, Normal):
+        centres, scales = (a.reshape(*a.shape[:2], -1) for a in (part.loc, part.scale))
+        roots = scales.diag_embed()
+    elif isinstance(
+        part, torch.distributions.MultivariateNormal | torch.distributions.LowRankMultivariateNormal
+    ):
+        centres, roots = (a if mixed else a[:, None] for a in (part.loc, part.scale_tril))
+    else:
+        return None
+    logits = distribution.mixture_distribution.logits if mixed else centres.new_zeros(1)
+    return GaussianMixture(logits.expand(centres.shape[:2]), centres, invert(roots))
+
+
+def _take(distribution: Any, rows: slice | Tensor) -> Distribution | None:
+    """Some rows of one of torch's scalar families, which are rebuilt from the parameters that they declare."""
+    if distribution.event_shape or not type(distribution).__module__.startswith("torch.distributions"):
+        return None
+    names = [name for name in distribution.arg_constraints if name != "probs"]
+    with suppress(TypeError):
+        return type(distribution)(**{name: getattr(distribution, name)[rows] for name in names})
+    return None
