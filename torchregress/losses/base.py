@@ -72,8 +72,10 @@ class Loss(nn.Module):
         """The loss of each entry, (..., n, d), or of each row, (..., n), for a joint density."""
         raise NotImplementedError
 
-    def reduce(self, values: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """Mask, weight and reduce the losses of entries or rows."""
+    def reduce(
+        self, values: Tensor, mask: Tensor | None = None, weights: Tensor | None = None, how: str = ""
+    ) -> Tensor:
+        """Mask, weight and reduce the losses of entries or rows, by `how` or else by `reduction`."""
         if mask is not None:
             mask = mask if mask.shape == values.shape else whole_rows(mask, values)
             values = values.where(mask, 0)
@@ -83,8 +85,8 @@ class Loss(nn.Module):
             if weights.numel() and not weights.min() >= 0:
                 raise InputError("Weights must not be negative or NaN. Give 0 to rows that should not count.")
             values = values * weights
-        if self.reduction != "mean":
-            return values.sum() if self.reduction == "sum" else values
+        if (how := how or self.reduction) != "mean":
+            return values.sum() if how == "sum" else values
         if weights is None:
             return values.mean() if mask is None else values.sum() / mask.count_nonzero().clamp(min=1)
         total = weights.sum()
@@ -172,7 +174,7 @@ def parts(y_pred: Tensor | Sequence[Tensor], count: int = 2) -> Sequence[Tensor]
     if isinstance(y_pred, Tensor):
         if y_pred.ndim > 1 and y_pred.shape[-1] % count == 0:
             return y_pred.chunk(count, -1)
-    elif len(y_pred) == count and len({part.shape for part in y_pred}) == 1:
+    elif len(y_pred) == count and all(part.shape in (y_pred[0].shape, ()) for part in y_pred):
         return y_pred
     raise InputError(f"The prediction must be {count} tensors of one shape, or one of shape (n, {count}·d).")
 
@@ -211,3 +213,10 @@ def least_squares(batch: Batch, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The slopes (p, d), intercepts (d,) and residuals (n, d) of a ridge regression of `y` on the batch."""
     slopes, intercepts, _ = ridge(batch["x"], y, batch.get("weight"))
     return slopes, intercepts, y - batch["x"] @ slopes - intercepts
+
+
+def positive(name: str, value: float) -> float:
+    """A setting that must be above 0."""
+    if not value > 0:
+        raise InputError(f"{name} must be positive, not {value}.")
+    return value

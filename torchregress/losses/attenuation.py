@@ -1,0 +1,163 @@
+"""Corrections for the flattening of slopes by noisy inputs, which work around any model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchregress.errors import InputError
+
+__all__ = ["SIMEX", "RegressionCalibration"]
+
+Sigma = Tensor | float | Sequence
+
+
+def noise(sigma: Sigma, like: Tensor, square: bool = True) -> Tensor:
+    """The noise on rows `like`, (n, p): variances (..., p, 1) if independent, or covariances (..., p, p).
+
+    A number, (p,) or (n, p) holds standard deviations, and (n, p, p) covariances. So does (p, p) if `square`.
+    """
+    sigma, (n, p) = torch.as_tensor(sigma, dtype=like.dtype, device=like.device), like.shape
+    if sigma.shape in ((n, p, p), (1, p, p)) or (square and sigma.shape == (p, p)):
+        if not torch.allclose(sigma, sigma.mT) or not (sigma.diagonal(dim1=-2, dim2=-1) >= 0).all():
+            raise InputError("A square sigma is a covariance: it must be symmetric, with variances ≥ 0.")
+        return sigma
+    if sigma.shape not in ((), (p,), (n, p)):
+        raise InputError(
+            f"A sigma of shape {tuple(sigma.shape)} does not fit {n} rows of {p} columns. Give standard "
+            f"deviations as a number, ({p},) or ({n}, {p}), or covariances as ({n}, {p}, {p})."
+        )
+    if not sigma.min() >= 0:
+        raise InputError("Standard deviations must not be negative or NaN.")
+    return (sigma if sigma.ndim else sigma.expand(p)).square()[..., None]
+
+
+def dense(covariance: Tensor) -> Tensor:
+    """What `noise` returns, as matrices (..., p, p)."""
+    return covariance[..., 0].diag_embed() if covariance.shape[-1] == 1 else covariance
+
+
+def table(rows: Any) -> Tensor:
+    """Inputs as a float tensor, (n, p)."""
+    rows = torch.as_tensor(rows) * 1.0
+    if rows.ndim != 2:
+        raise InputError(f"The inputs must have shape (n, p), not {tuple(rows.shape)}.")
+    return rows
+
+
+class RegressionCalibration:
+    """Replace noisy inputs W = X + U by E[X | W] = w̄ + Λ (W - w̄), with Λ = Σx (Σx + Σu)⁻¹.
+
+    Σx is estimated as Cov(W) - Σu. A linear fit to the result has the slopes of the true inputs.
+
+    Args:
+        sigma_u: Standard deviations as a number, (p,) or (n, p), or covariances (p, p) or (n, p, p).
+
+    Example:
+        >>> W = torch.randn(10_000, 1) + torch.randn(10_000, 1)
+        >>> round((RegressionCalibration(sigma_u=1.0).fit_transform(W).std() / W.std()).item(), 1)
+        0.5
+    """
+
+    def __init__(self, sigma_u: Sigma) -> None:
+        self.sigma_u = sigma_u
+
+    def fit(self, W: Tensor) -> Self:
+        """Estimate the true inputs' mean and covariance from W, (n, p)."""
+        W = table(W).double()
+        errors, p = noise(self.sigma_u, W), W.shape[1]
+        total = W.T.cov().reshape(p, p)
+        # The floor is set in standard units, so that it suits columns of any size.
+        spread = total.diagonal().sqrt()
+        units = torch.outer(*[spread.where(spread > 0, 1)] * 2)
+        spectrum, basis = torch.linalg.eigh(
+            (total - dense(errors.reshape(-1, *errors.shape[-2:]).mean(0))) / units
+        )
+        self.mean_, self.covariance_ = W.mean(0), (basis * spectrum.clamp(min=1e-6)) @ basis.T * units
+        return self
+
+    def posterior(self, W: Tensor, sigma_u: Sigma | None = None) -> tuple[Tensor, Tensor]:
+        """The mean (n, p) and covariance, (p, p) or (n, p, p), of X given W, which may bring its noise."""
+        if not hasattr(self, "mean_"):
+            raise RuntimeError("Call fit before transform or posterior.")
+        W = table(W)
+        errors = noise(
+            self.sigma_u if sigma_u is None else sigma_u,
+            W.double(),
+            square=sigma_u is None or len(W) != W.shape[1],
+        )
+        gain = torch.linalg.inv(self.covariance_ + dense(errors)) @ self.covariance_
+        mean = self.mean_ + ((W - self.mean_)[:, None] @ gain)[:, 0]
+        return mean.to(W), (self.covariance_ - self.covariance_ @ gain).to(W)
+
+    def transform(self, W: Tensor) -> Tensor:
+        """E[X | W], (n, p)."""
+        return self.posterior(W)[0]
+
+    def fit_transform(self, W: Tensor) -> Tensor:
+        return self.fit(W).transform(W)
+
+
+class SIMEX:
+    """Simulation and extrapolation (Cook and Stefanski, 1994).
+
+    Models are trained on X + N(0, λ Σu) for λ = 0 and each of `lambdas`. A polynomial in λ through their
+    predictions is read at λ = -1, where there would be no noise. The quadratic removes most of the bias,
+    not all of it. The added noise follows torch's generator.
+
+    Args:
+        model_factory: Returns a fresh model, which maps inputs (n, p) to predictions.
+        train_func: `train_func(model, X, y)` returns the trained model.
+        sigma_u: The noise, as for `RegressionCalibration`.
+        n_simulations: How many models are averaged at each positive λ.
+
+    Example:
+        >>> def train(_, X, y):
+        ...     slopes = torch.linalg.lstsq(X, y).solution
+        ...     return lambda X: X @ slopes
+        >>> x = torch.randn(50_000, 1)
+        >>> simex = SIMEX(lambda: None, train, sigma_u=0.3).fit(x + 0.3 * torch.randn_like(x), 2 * x)
+        >>> round(simex.predict(torch.ones(1, 1)).item(), 1)
+        2.0
+    """
+
+    def __init__(
+        self,
+        model_factory: Callable[[], Any],
+        train_func: Callable[[Any, Tensor, Tensor], Any],
+        sigma_u: Sigma,
+        lambdas: Sequence[float] = (0.5, 1.0, 1.5, 2.0),
+        n_simulations: int = 1,
+        extrapolation_order: int = 2,
+    ) -> None:
+        self.model_factory, self.train_func, self.sigma_u = model_factory, train_func, sigma_u
+        self.lambdas, self.n_simulations = sorted({0.0, *map(float, lambdas)}), n_simulations
+        if self.lambdas[0] < 0 or not 1 <= extrapolation_order < len(self.lambdas) or n_simulations < 1:
+            raise InputError(
+                "SIMEX needs n_simulations ≥ 1, and at least extrapolation_order positive lambdas."
+            )
+        powers = torch.linalg.vander(torch.tensor([-1, *self.lambdas]).double(), N=extrapolation_order + 1)
+        self.weights: list[float] = (powers[0] @ powers[1:].pinverse()).tolist()
+
+    def fit(self, X: Tensor, y: Tensor) -> Self:
+        """Train the models on inputs (n, p)."""
+        X = table(X)
+        spectrum, basis = torch.linalg.eigh(dense(noise(self.sigma_u, X)))
+        root = basis.mT * spectrum.clamp(min=0).sqrt()[..., None]
+
+        def train(level: float) -> Any:
+            noisy = X + level**0.5 * (torch.randn_like(X)[:, None] @ root)[:, 0]
+            model = self.train_func(self.model_factory(), noisy, y)
+            return model.eval() if isinstance(model, torch.nn.Module) else model
+
+        self.models_ = [[train(at) for _ in range(self.n_simulations if at else 1)] for at in self.lambdas]
+        return self
+
+    @torch.no_grad()
+    def predict(self, X: Tensor) -> Tensor:
+        """The extrapolated prediction at error-free inputs X."""
+        if not hasattr(self, "models_"):
+            raise RuntimeError("Call fit before predict.")
+        means = [torch.stack([model(table(X)) for model in models]).mean(0) for models in self.models_]
+        return torch.stack(means, -1) @ means[0].new_tensor(self.weights)

@@ -1,0 +1,206 @@
+"""Losses for targets that are known only to lie above, below or between bounds."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from torchregress.distributions.location import Gaussian, Tailed
+from torchregress.distributions.survival import LogNormal, Weibull, censored_log_prob
+from torchregress.errors import InputError
+from torchregress.losses.base import Batch, Likelihood, Loss, average, least_squares, parts, same_shape
+from torchregress.losses.quantile import QuantileLoss, shifted_start
+
+__all__ = ["AFTLoss", "CensoredGaussianNLLLoss", "CensoredQuantileLoss", "WeibullAFTLoss"]
+
+
+class CensoredLoss(Loss):
+    """A loss of intervals, called as `loss(y_pred, target, censoring, lower_bound, upper_bound)`.
+
+    All three extras are optional and shaped like the target. `censoring` is 0 where the target was seen,
+    +1 where the truth is at least the target (right censoring), and -1 where it is at most the target.
+    Where lower_bound < upper_bound and either is finite, that interval replaces both target and code.
+    """
+
+    roles = frozenset({"lower", "upper"})
+
+    def between(self, y_pred: Any, lower: Tensor, upper: Tensor) -> Tensor:
+        """Each entry's loss, given ends that are equal where it was seen, and may be infinite."""
+        raise NotImplementedError
+
+    def beyond(self, y_pred: Any, target: Tensor, censoring: Tensor) -> Tensor:
+        """Each entry's loss, given codes alone."""
+        return self.between(y_pred, *ends(target, censoring))
+
+    def forward(  # type: ignore[override]
+        self,
+        y_pred: Any,
+        target: Tensor,
+        censoring: Tensor | None = None,
+        lower_bound: Tensor | None = None,
+        upper_bound: Tensor | None = None,
+        mask: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        if any(
+            e is not None and e.shape != target.shape for e in (censoring, lower_bound, upper_bound, mask)
+        ):
+            raise InputError(f"Codes, bounds and masks must have the target's shape, {tuple(target.shape)}.")
+        if censoring is not None:
+            censoring = censoring if mask is None else censoring.masked_fill(~mask, 0)
+            if not torch.equal(censoring, censoring.sign()):
+                raise InputError("censoring must be 0 (seen), 1 (right-censored) or -1 (left-censored).")
+        if lower_bound is not None or upper_bound is not None:
+            values = self.between(y_pred, *self.intervals(target, censoring, lower_bound, upper_bound, mask))
+        elif censoring is not None:
+            values = self.beyond(y_pred, self.admit(target, mask), censoring)
+        else:
+            values = self.pointwise(y_pred, self.admit(target, mask))
+        return self.reduce(values, mask, weights)
+
+    def intervals(
+        self,
+        target: Tensor,
+        codes: Tensor | None,
+        low: Tensor | None,
+        high: Tensor | None,
+        mask: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Merge targets, codes and bounds into checked ends."""
+        low = target.new_tensor(-math.inf) if low is None else low
+        high = target.new_tensor(math.inf) if high is None else high
+        if mask is not None:
+            target, low = target.where(mask, 1), low.where(mask, math.nan)
+        if (low > high).any():
+            raise InputError("A lower bound lies above its upper bound. Swap them, or mask the entry.")
+        bounded = (low < high) & ((low > -math.inf) | (high < math.inf))
+        self.admit(high.where(bounded, target))
+        lower, upper = (target, target) if codes is None else ends(target, codes)
+        return low.where(bounded, lower), high.where(bounded, upper)
+
+    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        lower, upper = (end.expand(*outputs.shape[:-1], -1) for end in batch_ends(batch))
+        return self.between(outputs, lower, upper).sum(-1)
+
+
+class CensoredLikelihood(CensoredLoss, Likelihood):
+    """-log of the density where a target was seen, and of its interval's probability elsewhere.
+
+    A subclass defines `distribution`, which may return any `Tailed` family.
+    """
+
+    def distribution(self, outputs: Any) -> Tailed:
+        raise NotImplementedError
+
+    def between(self, y_pred: Any, lower: Tensor, upper: Tensor) -> Tensor:
+        law = self.distribution(y_pred)
+        same_shape(law.batch_shape, lower)
+        return -censored_log_prob(law, lower, upper)
+
+    def beyond(self, y_pred: Any, target: Tensor, censoring: Tensor) -> Tensor:
+        law = self.distribution(y_pred)
+        same_shape(law.batch_shape, target)
+        return -law.log_density(target).where(censoring == 0, law.log_tail(target, censoring > 0))
+
+    def n_outputs(self, d: int) -> int:
+        return 2 * d
+
+
+class CensoredGaussianNLLLoss(CensoredLikelihood):
+    """The Tobit likelihood. `y_pred` is (μ, log v), as a pair or one tensor (n, 2d).
+
+    With z = (y - μ)/σ, a right-censored entry costs -log Φ(-z), a left-censored one -log Φ(z), and an
+    interval -log[Φ(z_upper) - Φ(z_lower)]. See `CensoredLoss` for the call.
+
+    Example:
+        >>> y_pred = torch.full((3,), 2.0), torch.full((3,), 4.0).log()
+        >>> CensoredGaussianNLLLoss("none")(y_pred, torch.full((3,), 3.0), torch.tensor([0, 1, -1]))
+        tensor([1.7371, 1.1759, 0.3689])
+    """
+
+    def distribution(self, outputs: Any) -> Gaussian:
+        mean, log_variance = parts(outputs)
+        return Gaussian(mean, log_variance.clamp(-14, 30))
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts, log_variance = gaussian_start(batch, stand_ins(*batch_ends(batch)))
+        return slopes, torch.cat([intercepts, log_variance])
+
+
+class AFTLoss(CensoredLikelihood):
+    """The log-normal accelerated failure time model: log y ~ N(loc, scale²), for y > 0.
+
+    `y_pred` is (loc, log scale), as a pair or one tensor (n, 2d). See `CensoredLoss` for the call.
+
+    Example:
+        >>> AFTLoss()(torch.zeros(1, 2), torch.ones(1, 1), censoring=torch.ones(1, 1))
+        tensor(0.6931)
+    """
+
+    support = constraints.positive
+    family: type[LogNormal | Weibull] = LogNormal
+
+    def distribution(self, outputs: Any) -> Tailed:
+        loc, log_scale = parts(outputs)
+        return self.family(loc, log_scale.clamp(-7, 15))
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        log_times = stand_ins(*(end.clamp(min=0).log() for end in batch_ends(batch)))
+        slopes, intercepts, log_variance = gaussian_start(batch, log_times)
+        return slopes, torch.cat([intercepts, log_variance / 2])
+
+
+class WeibullAFTLoss(AFTLoss):
+    """The Weibull model P(Y > y) = exp(-(y / exp(loc))^(1/scale)), called like `AFTLoss`.
+
+    Example:
+        >>> WeibullAFTLoss()(torch.zeros(1, 2), torch.full((1, 1), 2.0), censoring=torch.ones(1, 1))
+        tensor(2.)
+    """
+
+    family = Weibull
+
+
+class CensoredQuantileLoss(CensoredLoss, QuantileLoss):
+    """q max(lower - ŷ, 0) + (1 - q) max(ŷ - upper, 0): the least pinball loss that an interval allows.
+
+    A prediction inside an interval costs nothing, so the fit is the true quantile only where that lies
+    outside the censored rows' intervals. See `CensoredLoss` for the call.
+
+    Example:
+        >>> CensoredQuantileLoss(0.9, "none")(torch.zeros(2), torch.ones(2), torch.tensor([1, -1]))
+        tensor([0.9000, 0.0000])
+    """
+
+    def between(self, y_pred: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        same_shape(y_pred.shape, lower)
+        return self.level * (lower - y_pred).relu() + (1 - self.level) * (y_pred - upper).relu()
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return shifted_start(batch | {"y": stand_ins(*batch_ends(batch))}, [self.level])
+
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        super().finish(outputs, {"y": stand_ins(*batch_ends(batch))})
+
+
+def ends(target: Tensor, censoring: Tensor) -> tuple[Tensor, Tensor]:
+    """The intervals that the codes stand for."""
+    return target.masked_fill(censoring < 0, -math.inf), target.masked_fill(censoring > 0, math.inf)
+
+
+def batch_ends(batch: Batch) -> tuple[Tensor, Tensor]:
+    """A batch's intervals. Without any, every target was seen."""
+    return (batch["lower"], batch["upper"]) if "lower" in batch else (batch["y"], batch["y"])
+
+
+def stand_ins(lower: Tensor, upper: Tensor) -> Tensor:
+    """A finite value for each interval: the mean of its finite ends, or 0 if it has none."""
+    return torch.stack([lower, upper]).nan_to_num(math.nan, math.nan, math.nan).nanmean(0).nan_to_num(0)
+
+
+def gaussian_start(batch: Batch, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A ridge fit's slopes, intercepts and log residual variances."""
+    slopes, intercepts, residuals = least_squares(batch, y)
+    return slopes, intercepts, average(residuals.square(), batch).clamp(min=1e-5).log()

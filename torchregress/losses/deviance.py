@@ -1,0 +1,141 @@
+"""Deviances for targets whose variance is a power of their mean."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
+from torchregress.distributions.counts import Poisson
+from torchregress.distributions.family import LOG_LIMIT, Family, clip
+from torchregress.errors import InputError
+from torchregress.losses.base import Batch, average, same_shape
+from torchregress.losses.rates import RateLoss
+
+__all__ = ["GammaLoss", "InverseGaussianLoss", "PoissonDevianceLoss", "TweedieLoss"]
+
+DISPERSION_ROWS = 20_000
+
+
+class TweedieLoss(RateLoss):
+    """Half the deviance for a variance φ μᵖ: y²⁻ᵖ/((1-p)(2-p)) - y μ¹⁻ᵖ/(1-p) + μ²⁻ᵖ/(2-p).
+
+    `y_pred` is log μ. Amounts with exact zeros need 1 < p < 2. The limits p = 1 and 2 are the Poisson and
+    Gamma deviances, and p = 0 is (y - μ)²/2, where `y_pred` is μ itself. No law exists for 0 < p < 1.
+
+    A deviance fits the mean alone. As a method, `finish` then scales the means by one factor, so that their
+    total on the training rows is the actual one, and fits φ by maximum likelihood to complete the law.
+
+    Example:
+        >>> TweedieLoss(p=1.5)(torch.tensor([2.0]).log(), torch.tensor([0.0]))
+        tensor(2.8284)
+    """
+
+    log_factor: Tensor
+    log_dispersion: Tensor
+
+    def __init__(self, p: float = 1.5, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        if not (p == 0 or p >= 1):
+            raise InputError(f"p must be 0 or at least 1, not {p}. Amounts with zeros need 1 < p < 2.")
+        self.p = p
+        if p != 1:
+            self.support = (
+                constraints.positive if p >= 2 else constraints.nonnegative if p else constraints.real
+            )
+        self.register_buffer("log_factor", torch.zeros(1))
+        self.register_buffer("log_dispersion", torch.zeros(1))
+
+    def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        same_shape(y_pred.shape, target)
+        p, y = self.p, target.to(y_pred)
+        if p == 0:
+            return (y - y_pred).square() / 2
+        if p == 1:
+            return clip(y_pred, low=None).exp() - y * y_pred + (y.xlogy(y) - y)
+        if p == 2:
+            excess = clip(y.log() - y_pred, low=None)
+            return excess.expm1() - excess
+        if p == 3:
+            return clip(y.log() - y_pred, None, LOG_LIMIT / 2).expm1().square() / (2 * y)
+        log_mean = clip(y_pred, -LOG_LIMIT / (p - 1), LOG_LIMIT / (2 - p) if p < 2 else None)
+        fitted = ((2 - p) * log_mean).exp() / (2 - p) + y / (p - 1) * ((1 - p) * log_mean).exp()
+        return fitted + y ** (2 - p) / ((1 - p) * (2 - p))
+
+    def family(self, log_mean: Tensor, log_dispersion: Tensor) -> Family:
+        """The law with these parameters."""
+        if self.p == 1:
+            return Poisson(log_mean)
+        if 1 < self.p < 2:
+            return Tweedie(log_mean, log_dispersion, self.p)
+        if self.p in (2, 3):
+            return (Gamma if self.p == 2 else InverseGaussian)(log_mean, log_dispersion)
+        raise InputError(f"To predict a distribution, p must lie in [1, 2] or be 3, not {self.p}.")
+
+    def distribution(self, outputs: Tensor) -> Family:
+        return self.family(clip(outputs + self.log_factor), self.log_dispersion)
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        # A power without a law is refused before training, not after it.
+        self.family(self.log_factor, self.log_dispersion)
+        return super().start(batch)
+
+    @torch.no_grad()
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        means = clip(outputs).double().exp().mean(0)
+        factor = (average(batch["y"].double(), batch) / average(means, batch)).clamp(min=1e-10)
+        self.log_factor = factor.log().to(outputs)
+        if self.p != 1:
+            stride = math.ceil(len(means) / DISPERSION_ROWS)
+            some = {name: column[::stride] for name, column in batch.items()}
+            self.log_dispersion = self.fit_dispersion((means * factor).log()[::stride], some).to(outputs)
+
+    def fit_dispersion(self, log_mean: Tensor, batch: Batch) -> Tensor:
+        """Each target's most likely log φ, (d,), given the log means, (n, d)."""
+        from scipy.optimize import minimize_scalar
+
+        def cost(log_dispersion: float, j: int) -> float:
+            law = self.family(log_mean[:, j], log_mean.new_tensor(log_dispersion))
+            return -average(law.log_density(batch["y"][:, j].double()), batch).item()
+
+        # The mean deviance is the estimate for small φ, and has the right units for any.
+        rough = (2 * average(self.pointwise(log_mean, batch["y"]), batch)).clamp(min=1e-8).log().tolist()
+        fits = (minimize_scalar(cost, bounds=(r - 3, r + 8), args=(j,)) for j, r in enumerate(rough))
+        return log_mean.new_tensor([fit.x for fit in fits])
+
+
+class PoissonDevianceLoss(TweedieLoss):
+    """Half the Poisson deviance, λ - y + y log(y/λ). `y_pred` is log λ.
+
+    Example:
+        >>> PoissonDevianceLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]))
+        tensor(0.2164)
+    """
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__(1, reduction)
+
+
+class GammaLoss(TweedieLoss):
+    """Half the Gamma deviance, log(μ/y) + y/μ - 1, for y > 0. `y_pred` is log μ.
+
+    Example:
+        >>> GammaLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]))
+        tensor(0.0945)
+    """
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__(2, reduction)
+
+
+class InverseGaussianLoss(TweedieLoss):
+    """Half the inverse Gaussian deviance, (y - μ)² / (2 y μ²), for y > 0. `y_pred` is log μ.
+
+    Example:
+        >>> InverseGaussianLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]))
+        tensor(0.0417)
+    """
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__(3, reduction)

@@ -1,0 +1,280 @@
+"""Losses for inputs that were measured with a known error."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchregress.distributions.location import Gaussian
+from torchregress.errors import InputError
+from torchregress.losses.attenuation import RegressionCalibration, Sigma, dense, noise
+from torchregress.losses.base import Batch, Likelihood, average, least_squares, positive, same_shape
+from torchregress.losses.gaussian import MAX_LOG_VARIANCE, joint_nll
+
+__all__ = ["FunctionalEIVLoss", "OrthogonalDistanceRegressionLoss", "StructuralEIVLoss"]
+
+Network = Callable[[Tensor], Tensor]
+
+
+def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor, Tensor]:
+    """The outputs at x, (..., n, p), and the Jacobian of the first d of them, (..., n, d, p).
+
+    With `graph` the Jacobian can be differentiated in turn. No row's outputs may depend on another row.
+    """
+    tracked = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        x = x.clone() if x.requires_grad else x.clone().requires_grad_()
+        outputs = network(x)
+        rows = [
+            torch.autograd.grad(outputs[..., j].sum(), x, retain_graph=True, create_graph=graph and tracked)[
+                0
+            ]
+            for j in range(d)
+        ]
+    return outputs if tracked else outputs.detach(), torch.stack(rows, -2)
+
+
+def times(covariance: Tensor, matrix: Tensor) -> Tensor:
+    """Σ @ matrix, for a Σ that `noise` returned."""
+    return covariance * matrix if covariance.shape[-1] == 1 else covariance @ matrix
+
+
+class NoisyInputLoss(Likelihood):
+    """A loss that holds the model f, and is called as `loss(x, y)` with x (n, p): one value for each row.
+
+    A sigma that is a number or a vector holds standard deviations, and a square matrix is a covariance.
+    The call's `sigma_x=` and `sigma_y=` replace them for one batch, as standard deviations (n, p) or as
+    covariances (n, p, p).
+
+    As a method it has no model or sigmas of its own. It reads `x_error` and `y_error` from each batch, and
+    predicts N(f(x), J Σx Jᵀ + Σy), where J = ∂f/∂x. Rows without an `x_error` count as exact.
+
+    Args:
+        jitter: A variance that is added to Σy, so that it can be inverted.
+    """
+
+    roles = frozenset({"x_error", "y_error"})
+    y_variance: Tensor
+
+    def __init__(
+        self,
+        model: Network | None = None,
+        sigma_x: Sigma | None = None,
+        sigma_y: Sigma | None = None,
+        jitter: float = 1e-6,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(reduction)
+        self.model, self.sigma_x, self.sigma_y, self.jitter = model, sigma_x, sigma_y, jitter
+        self.register_buffer("y_variance", torch.zeros(0))
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        target: Tensor,
+        mask: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        sigma_x: Sigma | None = None,
+        sigma_y: Sigma | None = None,
+    ) -> Tensor:
+        if (model := self.model) is None or (sigma_x is None and self.sigma_x is None):
+            raise InputError(f"{type(self).__name__} needs a model and sigma_x.")
+        if x.ndim != 2 or target.ndim != 2 or len(x) != len(target):
+            raise InputError(
+                f"x must be (n, p) and y (n, d), not {tuple(x.shape)} and {tuple(target.shape)}."
+            )
+        y = self.admit(target, mask).to(x)
+        if mask is not None:
+            x = x.where(mask.reshape(len(x), -1).any(1, keepdim=True), x.nan_to_num(0))
+
+        def checked(x: Tensor) -> Tensor:
+            same_shape((outputs := model(x)).shape, y)
+            return outputs
+
+        covariances = [
+            noise(given, like, square=False) if given is not None else noise(0 if own is None else own, like)
+            for given, own, like in ((sigma_x, self.sigma_x, x), (sigma_y, self.sigma_y, y))
+        ]
+        return self.reduce(self.rows(checked, x, y, *covariances), mask, weights)
+
+    def rows(self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
+        """Each row's loss."""
+        mean, jacobian = linearise(model, x, y.shape[-1], graph=True)
+        return joint_nll(y - mean, self.covariance(jacobian, x_noise, y_noise))
+
+    def covariance(self, jacobian: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
+        """The covariance of y - f(x), (..., n, d, d)."""
+        floor = self.jitter * torch.eye(jacobian.shape[-2], dtype=jacobian.dtype, device=jacobian.device)
+        return jacobian @ times(x_noise, jacobian.mT) + (dense(y_noise) + floor)
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if "x_error" not in batch or self.sigma_x is not None or self.sigma_y is not None:
+            raise InputError("This method takes its errors from the rows: set dataset.x_error, and no sigma.")
+        x, y, x_variance = batch["x"], batch["y"], average(batch["x_error"].square(), batch)
+        calibrated = RegressionCalibration(x_variance.sqrt()).fit_transform(x)
+        slopes, intercepts, residuals = least_squares(batch | {"x": calibrated}, y)
+        # What the inputs' errors leave unexplained of the scatter, though never next to none of it.
+        scatter = average((y - x @ slopes - intercepts).square(), batch) - x_variance @ slopes.square()
+        scatter = scatter.maximum(0.05 * average(residuals.square(), batch)).clamp(min=1e-6)
+        if self.n_outputs(1) == 1:
+            self.y_variance = average(batch["y_error"].square(), batch) if "y_error" in batch else scatter
+            return slopes, intercepts
+        self.y_variance = average(batch.get("y_error", torch.zeros_like(y)).square(), batch)
+        return slopes, torch.cat([intercepts, (scatter - self.y_variance).maximum(0.05 * scatter).log()])
+
+    def inputs(self, network: Network, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:
+        """A copy of x for each member, the number of targets, and the two measurement noises."""
+        x = batch["x"]
+        with torch.no_grad():
+            members, _, width = network(x[:1]).shape
+        d = width // self.n_outputs(1)
+        typical = self.y_variance if len(self.y_variance) else x.new_zeros(d)
+        y_variance = batch["y_error"].square() if "y_error" in batch else typical
+        x_variance = batch["x_error"].square() if "x_error" in batch else torch.zeros_like(x)
+        return x.expand(members, -1, -1), d, x_variance[..., None], y_variance[..., None]
+
+    def pack(self, mean: Tensor, covariance: Tensor, losses: Tensor | None) -> Tensor:
+        """Means and log variances, followed by the rows' losses if their targets are known."""
+        law = [mean, covariance.diagonal(dim1=-2, dim2=-1).log()]
+        return torch.cat(law if losses is None else [*law, losses[..., None]], -1)
+
+    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return outputs[..., -1]
+
+    def distribution(self, outputs: Tensor) -> Gaussian:
+        d = outputs.shape[-1] // 2
+        return Gaussian(outputs[..., :d], outputs[..., d : 2 * d])
+
+
+class FunctionalEIVLoss(NoisyInputLoss):
+    """-log N(y; f(x), J Σx Jᵀ + Σy), with J = ∂f/∂x. See `NoisyInputLoss` for the call and the sigmas.
+
+    It gives noisier rows less weight and wider predictions, but hardly removes the attenuation of slopes.
+    As a method, the network also learns a variance to add to Σy.
+
+    Example:
+        >>> loss = FunctionalEIVLoss(lambda x: 2 * x, sigma_x=0.5)
+        >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
+        1.419
+    """
+
+    def n_outputs(self, d: int) -> int:
+        return 2 * d
+
+    def outputs(self, network: Network, batch: Batch) -> Tensor:
+        x, d, x_noise, y_noise = self.inputs(network, batch)
+        outputs, jacobian = linearise(network, x, d, graph=True)
+        mean, log_scatter = outputs.chunk(2, -1)
+        scatter = log_scatter.clamp(max=MAX_LOG_VARIANCE).exp().diag_embed()
+        covariance = self.covariance(jacobian, x_noise, y_noise) + scatter
+        return self.pack(mean, covariance, joint_nll(batch["y"] - mean, covariance) if "y" in batch else None)
+
+
+class StructuralEIVLoss(FunctionalEIVLoss):
+    """`FunctionalEIVLoss` for correlated errors: the covariance is J Σx Jᵀ + Σy - J Σxyᵀ - Σxy Jᵀ.
+
+    Args:
+        sigma_xy: The covariance Σxy of the errors in y with those in x, (d, p).
+        correlation: Their correlation instead, as a number or (d, p). It has no units and follows each row's
+            sigmas, so it is the form that a method takes.
+
+    Example:
+        >>> loss = StructuralEIVLoss(lambda x: 2 * x, sigma_x=0.5, sigma_y=1.0, sigma_xy=[[0.25]])
+        >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
+        1.419
+    """
+
+    def __init__(
+        self,
+        model: Network | None = None,
+        sigma_x: Sigma | None = None,
+        sigma_y: Sigma | None = None,
+        sigma_xy: Sigma | None = None,
+        correlation: Sigma | None = None,
+        jitter: float = 1e-6,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(model, sigma_x, sigma_y, jitter, reduction)
+        if sigma_xy is not None and (correlation is not None or model is None):
+            raise InputError("sigma_xy needs a model and excludes correlation. A method takes correlation.")
+        if correlation is not None and not torch.as_tensor(correlation).abs().max() <= 1:
+            raise InputError("correlation must lie in [-1, 1].")
+        self.sigma_xy, self.correlation = sigma_xy, correlation
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.correlation is not None and "y_error" not in batch:
+            raise InputError("A correlation between errors needs those of the targets. Set dataset.y_error.")
+        return super().start(batch)
+
+    def covariance(self, jacobian: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
+        independent = super().covariance(jacobian, x_noise, y_noise)
+        if (given := self.correlation if self.sigma_xy is None else self.sigma_xy) is None:
+            return independent
+        cross = torch.as_tensor(given, dtype=jacobian.dtype, device=jacobian.device)
+        if cross.shape not in ((), shape := jacobian.shape[-2:]):
+            raise InputError(
+                f"sigma_xy or correlation must have shape {tuple(shape)}, not {tuple(cross.shape)}."
+            )
+        if self.sigma_xy is None:
+            cross = cross * deviations(y_noise) * deviations(x_noise).mT
+        shared = jacobian @ cross.expand_as(jacobian).mT
+        return independent - shared - shared.mT
+
+
+class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
+    """The least (x - ξ)ᵀ Σx⁻¹ (x - ξ) + (y - f(ξ))ᵀ Σy⁻¹ (y - f(ξ)) over the true input ξ.
+
+    It removes attenuation, and for a line it is York's fit. See `NoisyInputLoss` for the call and the sigmas.
+    Σy must hold all of the scatter in y: as a method without `y_error`, it is estimated from a linear fit.
+
+    Args:
+        max_iterations: How many Gauss-Newton steps find ξ. One is exact for a linear f.
+
+    Example:
+        >>> loss = OrthogonalDistanceRegressionLoss(lambda x: x, sigma_x=1.0, sigma_y=1.0)
+        >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
+        0.5
+    """
+
+    def __init__(
+        self,
+        model: Network | None = None,
+        sigma_x: Sigma | None = None,
+        sigma_y: Sigma | None = None,
+        max_iterations: int = 5,
+        jitter: float = 1e-6,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(model, sigma_x, sigma_y, jitter, reduction)
+        self.max_iterations = int(positive("max_iterations", max_iterations))
+
+    def rows(self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
+        shift = last = torch.zeros_like(x)
+        rate = torch.ones_like(x[..., :1])
+        for step in range(self.max_iterations + 1):
+            final = step == self.max_iterations
+            # At the best ξ the loss is flat in ξ, so only the final f(ξ) needs a gradient.
+            with torch.set_grad_enabled(final and torch.is_grad_enabled()):
+                mean, jacobian = linearise(model, x + shift, y.shape[-1], graph=False)
+                error = (y - mean)[..., None] + jacobian @ shift[..., None]
+                pull = torch.linalg.solve_ex(self.covariance(jacobian, x_noise, y_noise), error).result
+                if not final:
+                    move = times(x_noise, jacobian.mT @ pull)[..., 0] - shift
+                    # A row that turns back has overshot, as it does at a kink, and takes shorter steps.
+                    rate = rate.where((move * last).sum(-1, keepdim=True) >= 0, rate / 2)
+                    shift, last = shift + rate * move, move
+        return (error * pull).sum((-2, -1))
+
+    def outputs(self, network: Network, batch: Batch) -> Tensor:
+        x, d, x_noise, y_noise = self.inputs(network, batch)
+        mean, jacobian = linearise(network, x, d, graph=False)
+        losses = self.rows(network, x, batch["y"], x_noise, y_noise) if "y" in batch else None
+        return self.pack(mean, self.covariance(jacobian, x_noise, y_noise), losses)
+
+
+def deviations(covariance: Tensor) -> Tensor:
+    """The standard deviations, (..., p, 1), of what `noise` returned."""
+    return (
+        covariance if covariance.shape[-1] == 1 else covariance.diagonal(dim1=-2, dim2=-1)[..., None]
+    ).sqrt()

@@ -1,0 +1,209 @@
+"""Losses that limit the influence of outliers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchregress.distributions.location import StudentT
+from torchregress.errors import InputError
+from torchregress.losses.base import Batch, Likelihood, average, parts, positive
+from torchregress.losses.point import PointLoss
+from torchregress.losses.trimmed import robust_start
+
+__all__ = [
+    "AdaptiveRobustLoss",
+    "BarronLoss",
+    "CauchyLoss",
+    "StudentTLoss",
+    "TukeyBiweightLoss",
+    "WeightedHuberLoss",
+]
+
+
+class RobustLoss(PointLoss):
+    """A loss ρ(r) of the residual r = y - ŷ, whose constants presume residuals of unit scale.
+
+    As a method it starts from least trimmed squares, and divides residuals by that fit's robust scale.
+    """
+
+    residual_scale: Tensor
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.register_buffer("residual_scale", torch.ones(1))
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts, self.residual_scale = robust_start(batch)
+        return slopes, intercepts
+
+    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return super().objective(outputs / self.residual_scale, {"y": batch["y"] / self.residual_scale})
+
+
+class WeightedHuberLoss(RobustLoss):
+    """r²/2 where |r| ≤ δ, and δ (|r| - δ/2) beyond. It is convex, so points of high leverage can still win.
+
+    Example:
+        >>> WeightedHuberLoss(delta=1.0)(torch.zeros(1), torch.tensor([3.0]))
+        tensor(2.5000)
+    """
+
+    def __init__(self, delta: float = 1.0, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.delta = positive("delta", delta)
+
+    def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.huber_loss(y_pred, target.to(y_pred), reduction="none", delta=self.delta)
+
+
+class CauchyLoss(RobustLoss):
+    """log(1 + r²/c²), whose influence is 2r / (c² + r²).
+
+    Example:
+        >>> CauchyLoss(c=1.0)(torch.zeros(1), torch.tensor([2.0]))
+        tensor(1.6094)
+    """
+
+    def __init__(self, c: float = 1.0, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.c = positive("c", c)
+
+    def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        return ((target - y_pred) / self.c).square().log1p()
+
+
+class TukeyBiweightLoss(RobustLoss):
+    """(c²/6) [1 - (1 - r²/c²)³] where |r| ≤ c. Beyond c it is flat, so it needs a good start.
+
+    Example:
+        >>> TukeyBiweightLoss()(torch.zeros(1), torch.tensor([2.0]))
+        tensor(1.6577)
+    """
+
+    def __init__(self, c: float = 4.685, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.c = positive("c", c)
+
+    def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        inside = (1 - ((target - y_pred) / self.c).square()).relu()
+        return self.c**2 / 6 * (1 - inside**3)
+
+
+class BarronLoss(RobustLoss):
+    """(b/α) [(x²/b + 1)^(α/2) - 1], with x = r / scale and b = |α - 2| (Barron, 2019).
+
+    α = 2 is x²/2, α = 1 a smooth absolute error, α = 0 is log(1 + x²/2), and α = -∞ is 1 - exp(-x²/2).
+
+    Example:
+        >>> BarronLoss(alpha=1.0)(torch.zeros(1), torch.tensor([2.0]))
+        tensor(1.2361)
+    """
+
+    def __init__(self, alpha: float = 1.0, scale: float = 1.0, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.alpha, self.scale = alpha, positive("scale", scale)
+
+    def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        square = ((target - y_pred) / self.scale).square()
+        if self.alpha == 2:
+            return square / 2
+        if self.alpha == -math.inf:
+            return -(square / -2).expm1()
+        return barron(square, self.alpha) if self.alpha else (square / 2).log1p()
+
+
+class AdaptiveRobustLoss(RobustLoss):
+    """Barron's loss as a likelihood, ρ(r/c; α) + log c + log Z(α), which learns α in (0, 2) and c.
+
+    Without the last two terms the loss would fall for ever as c grew. Give `parameters()` to the optimiser.
+
+    Example:
+        >>> AdaptiveRobustLoss()(torch.zeros(1), torch.zeros(1)).detach()
+        tensor(1.1855)
+    """
+
+    nodes: Tensor
+    widths: Tensor
+
+    def __init__(self, alpha_init: float = 1.0, scale_init: float = 1.0, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        if not 0 < alpha_init < 2:
+            raise InputError(f"alpha_init must lie strictly between 0 and 2, not {alpha_init}.")
+        self.raw_alpha = nn.Parameter(torch.tensor(alpha_init / 2).logit())
+        self.log_scale = nn.Parameter(torch.tensor(math.log(positive("scale_init", scale_init))))
+        # Z by the midpoint rule in t, with x = sinh t, which reaches the far tail that α = 0 has.
+        t = (torch.arange(128) + 0.5) / 8
+        self.register_buffer("nodes", t.sinh().square(), persistent=False)
+        self.register_buffer("widths", t.cosh() / 4, persistent=False)
+
+    @property
+    def alpha(self) -> Tensor:
+        # The formula is 0/0 at both ends.
+        return 1 + (1 - 1e-5) * (self.raw_alpha / 2).tanh()
+
+    @property
+    def scale(self) -> Tensor:
+        return self.log_scale.exp()
+
+    def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        alpha = self.alpha
+        constant = self.log_scale + (barron(self.nodes, alpha).neg().exp() @ self.widths).log()
+        return barron(((target - y_pred) / self.scale).square(), alpha) + constant
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts = super().start(batch)
+        # Two numbers would move too slowly at a network's learning rate, so they start at their optimum.
+        fitted = (batch["x"] @ slopes + intercepts)[None]
+        optimiser = torch.optim.LBFGS(self.parameters(), max_iter=30, line_search_fn="strong_wolfe")
+
+        def closure() -> Tensor:
+            optimiser.zero_grad()
+            value = average(self.objective(fitted, batch).T, batch).sum()
+            # A weak prior keeps both finite, and able to move, when the noise is Gaussian or absent.
+            value = value + 1e-3 * (self.raw_alpha**2 / 10 + self.log_scale**2 + (-self.log_scale).exp())
+            value.backward()
+            return value.detach()
+
+        optimiser.step(closure)
+        optimiser.zero_grad()
+        return slopes, intercepts
+
+
+class StudentTLoss(Likelihood):
+    """-log p(y) under Student's t: a law with heavy tails, whose scale can change from row to row.
+
+    `y_pred` is (loc, log scale, log(ν - 2)), as a tuple or one tensor (n, 3d). A learned ν stays above 2,
+    so that the variance exists.
+
+    Args:
+        df: A known ν > 0. Then `y_pred` has only its first two parts.
+
+    Example:
+        >>> StudentTLoss(df=1)(torch.zeros(1, 2), torch.ones(1, 1))
+        tensor(1.8379)
+    """
+
+    def __init__(self, df: float | None = None, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.df = df if df is None else positive("df", df)
+
+    def distribution(self, outputs: Any) -> StudentT:
+        loc, log_scale, *excess = parts(outputs, self.n_outputs(1))
+        df = loc.new_tensor(self.df) if self.df else 2 + excess[0].clamp(-5, 6).exp()
+        return StudentT(loc, log_scale.clamp(-15, 30), df)
+
+    def n_outputs(self, d: int) -> int:
+        return 2 * d if self.df else 3 * d
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts, scale = robust_start(batch)
+        excess = [] if self.df else [torch.ones_like(scale)]
+        return slopes, torch.cat([intercepts, scale.log().clamp(min=-14), *excess])
+
+
+def barron(square: Tensor, alpha: Tensor | float) -> Tensor:
+    """Barron's ρ from x², for α other than 0 and 2."""
+    b = abs(alpha - 2)
+    return b / alpha * (alpha / 2 * (square / b).log1p()).expm1()
