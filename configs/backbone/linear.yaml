@@ -1,0 +1,2 @@
+# A linear model, unpenalised, with coefficients in your units.
+name: Linear

@@ -1,0 +1,2 @@
+# The region that suits the method.
+name: auto

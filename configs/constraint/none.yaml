@@ -1,0 +1,2 @@
+# No declared range.
+name: none

@@ -1,0 +1,42 @@
+defaults:
+  - _self_
+  - dataset: synthetic_mv_bimodal
+  - method: mdn
+  - backbone: mlp
+  - constraint: none
+  - calibration: auto
+  - trainer: default
+  - suite: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+coverage: 0.9
+point: mean  # or median, mode
+output_dir: null  # by default a new folder under outputs/
+
+method:
+  members: 4
+  bend: false  # whether a heavily skewed target may be modelled on a log-like scale
+
+calibration:
+  mondrian: false  # one threshold for each value of dataset.group
+
+trainer:
+  accelerator: cpu
+  devices: 1
+  precision: 32-true
+  threads: 1  # on networks this small, more threads cost more than they give
+  max_epochs: null  # by default chosen from the number of rows
+  batch_size: null  # likewise
+  learning_rate: 5.0e-3
+  weight_decay: 0.01
+  validation_fraction: 0.1
+  folds: 4  # members validate on different rows, so that the ensemble trains on all of them
+  test_fraction: 0.2
+  progress: true
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .  # a run makes its own folder, once its settings are known to be good

@@ -1,0 +1,83 @@
+"""What every backbone shares: an axis of members, and a linear model that the rest refines."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+
+class BatchedLinear(nn.Module):
+    """One affine layer for each member, as a single product: (members, n, a) or (n, a) to (members, n, b).
+
+    Args:
+        zero: Whether to start at zero.
+    """
+
+    def __init__(self, members: int, a: int, b: int, zero: bool = False) -> None:
+        super().__init__()
+        bound = 0.0 if zero else max(a, 1) ** -0.5
+        self.weight = nn.Parameter(torch.empty(members, a, b).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, b).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
+
+
+class Backbone(nn.Module):
+    """f(x) = start(x) + gain · body(x), from (n, p) or (members, n, p) to (members, n, outputs).
+
+    `start` is a linear model, fitted before training, in which only the locations depend on x. A
+    subclass's `body` begins at zero, so training can only add what validation confirms. Every parameter
+    has the members on its first axis, which lets each member stop at its own best epoch.
+
+    Args:
+        p: The number of encoded features.
+        outputs: The number of outputs.
+        locations: How many leading outputs are locations.
+        members: The size of the ensemble.
+
+    Attributes:
+        registry: Every subclass by name. Configs and saved models can name these and nothing else.
+    """
+
+    registry: ClassVar[dict[str, type["Backbone"]]] = {}
+    slopes: Tensor
+    intercepts: Tensor
+    gain: Tensor
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        Backbone.registry[cls.__name__] = cls
+
+    def __init__(self, p: int, outputs: int, locations: int, members: int = 1) -> None:
+        super().__init__()
+        self.members = members
+        self.register_buffer("slopes", torch.zeros(members, p, locations))
+        self.register_buffer("intercepts", torch.zeros(members, 1, outputs))
+        self.register_buffer("gain", torch.ones(outputs))
+
+    def body(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        body = self.body(x)
+        # Mixed precision is for the body alone: locations need all of float32's digits.
+        with torch.autocast(x.device.type, enabled=False):
+            return linear_outputs(x, self.slopes, self.intercepts).addcmul(self.gain, body.to(x.dtype))
+
+
+class Linear(Backbone):
+    """The linear model alone, fitted to convergence and without a penalty.
+
+    Example:
+        >>> Linear(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
+        torch.Size([4, 10, 2])
+    """
+
+    def body(self, x: Tensor) -> Tensor:
+        return x.new_zeros(())
+
+
+def linear_outputs(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
+    """Outputs (members, n, outputs) whose leading ones have `slopes` (members, p, locations)."""
+    return intercepts + nn.functional.pad(x @ slopes, (0, intercepts.shape[-1] - slopes.shape[-1]))

@@ -1,0 +1,66 @@
+"""Calibration of a super-level-set frontier."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from torchregress.calibration.base import Calibrator
+from torchregress.errors import InputError
+from torchregress.regions.union import Union
+
+if TYPE_CHECKING:
+    from torchregress.losses.sls import SLSLoss
+
+
+class SLSConformal(Calibrator):
+    """The region {y : G(y | x) ≤ q̂ t_mid(x)}, where q̂ is the conformal quantile of G / t_mid.
+
+    Its `y_pred` is the context, (n, context_dim).
+
+    Args:
+        sls_loss: The trained loss. Its weights are not part of this calibrator's state.
+        grid_size: The number of points of `predict_interval_from_grid`.
+
+    Example:
+        >>> from torchregress.losses import SLSLoss
+        >>> conformal = SLSConformal(SLSLoss(d=2, context_dim=4), alpha=0.1)
+        >>> _ = conformal.calibrate(torch.randn(2000, 4), 3 * torch.randn(2000, 2))
+        >>> region = conformal.predict_region(torch.randn(2000, 4))
+        >>> round(region.contains(3 * torch.randn(2000, 2)).float().mean().item(), 1)
+        0.9
+    """
+
+    sls_loss: "SLSLoss"
+
+    def __init__(self, sls_loss: "SLSLoss", alpha: float = 0.1, grid_size: int = 500) -> None:
+        super().__init__(alpha)
+        # Not a submodule: whoever trains the loss saves it.
+        vars(self)["sls_loss"] = sls_loss
+        self.grid_size = grid_size
+
+    def score(self, y_pred: Tensor, target: Tensor, x: Tensor | None) -> Tensor:
+        context = self._context(y_pred)
+        return (
+            self.sls_loss.evaluate_frontier(target, context)[0] / self.sls_loss.quantile_net(context)[..., 1]
+        )
+
+    def region(self, y_pred: Tensor, threshold: Tensor, x: Tensor | None) -> Union:
+        return self.sls_loss.region(self._context(y_pred), threshold)
+
+    def predict_interval_from_grid(self, x: Tensor, y_min: float, y_max: float) -> tuple[Tensor, Tensor]:
+        """For one target, the first and last grid point in the region of each context `x`: two (n, 1).
+
+        Where the region misses the grid, both are the point of lowest score.
+        """
+        if self.sls_loss.d != 1:
+            raise InputError("A grid serves one target only. Use predict_region or predict_interval.")
+        context = self._context(x)
+        grid = torch.linspace(y_min, y_max, self.grid_size).to(context)[:, None, None].expand(-1, len(x), 1)
+        with torch.no_grad():
+            scores = self.score(context, grid, None)
+        outside = (scores > self.thresholds(len(x)).maximum(scores.amin(0))).unsqueeze(-1)
+        return grid.masked_fill(outside, torch.inf).amin(0), grid.masked_fill(outside, -torch.inf).amax(0)
+
+    def _context(self, y_pred: Tensor) -> Tensor:
+        return y_pred.to(self.sls_loss.quantile_net.log_start)

@@ -1,0 +1,1 @@
+"""Runs and suites, as the command line starts them."""

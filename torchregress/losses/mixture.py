@@ -1,0 +1,198 @@
+"""Mixture density networks."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from torchregress.distributions.mixture import GaussianMixture, mixture_log_prob
+from torchregress.ellipsoids import PrecisionFactor, invert, log_det, transform
+from torchregress.errors import InputError, unknown
+from torchregress.losses.base import Batch, Loss, same_shape
+from torchregress.regression import ridge
+
+__all__ = ["AnchoredMixtureLoss", "MDNLoss", "MixtureDensityLoss"]
+
+Parameters = tuple[Tensor, Tensor, Tensor]
+
+
+class MixtureDensityLoss(Loss):
+    """-log Σₖ softmax(logits)ₖ N(y; μₖ, Σₖ) (Bishop, 1994), one value for each row.
+
+    `y_pred` holds K logits, K·D means, and then K·D raw scales, with σ = softplus(raw) + min_std. With a
+    "full" covariance the scales give way to K row-major lower triangles T, whose diagonals are made
+    positive in the same way, and TTᵀ is the precision.
+
+    Example:
+        >>> loss = MixtureDensityLoss(n_components=2, n_features=1)
+        >>> y_pred = torch.tensor([[0.0, 0.0, -2.0, 2.0, 0.54, 0.54]])
+        >>> round(loss(y_pred, torch.tensor([[2.0]])).item(), 2)
+        1.61
+    """
+
+    def __init__(
+        self,
+        n_components: int,
+        n_features: int,
+        covariance_type: str = "diagonal",
+        min_std: float = 1e-3,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(reduction)
+        sizes = {"diagonal": n_features, "full": n_features * (n_features + 1) // 2}
+        if covariance_type not in sizes:
+            raise unknown("covariance_type", covariance_type, sizes)
+        self.K, self.d, self.full, self.min_std = n_components, n_features, covariance_type == "full", min_std
+        self.sizes = [self.K, self.K * self.d, self.K * sizes[covariance_type]]
+
+    def n_outputs(self, d: int) -> int:
+        return sum(self.sizes)
+
+    def n_locations(self, d: int) -> int:
+        return 0
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        # Components that started alike would stay alike.
+        centres = batch["y"].quantile((torch.arange(self.K).to(batch["y"]) + 0.5) / self.K, 0)
+        return batch["x"][:0].T, nn.functional.pad(centres.flatten(), (self.K, self.sizes[2]))
+
+    def _split(self, y_pred: Tensor) -> Parameters:
+        if y_pred.shape[-1] != sum(self.sizes):
+            raise InputError(f"This mixture needs {sum(self.sizes)} outputs a row, not {y_pred.shape[-1]}.")
+        logits, centres, raw = y_pred.split(self.sizes, -1)
+        return logits.log_softmax(-1), centres.unflatten(-1, (self.K, -1)), raw.unflatten(-1, (self.K, -1))
+
+    def components(self, y_pred: Tensor) -> Parameters:
+        """Log weights (..., K), means (..., K, D) and triangular roots of the precisions (..., K, D, D)."""
+        log_weights, centres, raw = self._split(y_pred)
+        positive = nn.functional.softplus(raw) + self.min_std
+        if not self.full:
+            return log_weights, centres, (1 / positive).diag_embed()
+        rows, columns = torch.tril_indices(self.d, self.d, device=raw.device)
+        factors = raw.new_zeros(*raw.shape[:-1], self.d, self.d)
+        factors[..., columns, rows] = positive.where(rows == columns, raw)
+        return log_weights, centres, factors
+
+    def log_prob(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        """log p(target), (B,)."""
+        same_shape(torch.Size([*y_pred.shape[:-1], self.d]), target)
+        return mixture_log_prob(target, *self.components(y_pred))
+
+    def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        return -self.log_prob(y_pred, target)
+
+    def distribution(self, y_pred: Tensor) -> GaussianMixture:
+        """The law of each row of `y_pred`, (B, outputs)."""
+        return self.predict(y_pred[None])
+
+    def predict(self, outputs: Tensor) -> GaussianMixture:
+        log_weights, centres, factors = self.components(outputs)
+        if self.full:
+            # The law wants lower triangles: a QL decomposition gives one with the same LᵀL.
+            factors = torch.linalg.qr(factors.flip(-1)).R.flip(-2, -1)
+            factors = factors * factors.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)
+        return _pool(log_weights, centres, factors)
+
+    def predict_mean_std(self, y_pred: Tensor) -> tuple[Tensor, Tensor]:
+        """The mixture's mean and standard deviation, each (B, D)."""
+        law = self.distribution(y_pred)
+        return law.mean, law.stddev
+
+    def predict_interval(self, y_pred: Tensor, confidence: float = 0.95) -> tuple[Tensor, Tensor]:
+        """Each target's equal-tailed interval under the mixture, uncalibrated: two (B, D)."""
+        law, tail = self.distribution(y_pred), y_pred.new_tensor((1 - confidence) / 2)
+        return law.icdf(tail), law.icdf(1 - tail)
+
+    def sample(self, y_pred: Tensor, n_samples: int = 100) -> Tensor:
+        """Draws, (n_samples, B, D)."""
+        return self.distribution(y_pred).sample((n_samples,))
+
+
+MDNLoss = MixtureDensityLoss
+
+
+class AnchoredMixtureLoss(Loss):
+    """The negative log-likelihood of y = m(x) + A diag(exp s(x)) u, where u is a Gaussian mixture given x.
+
+    The components share the location m and the log scales s, so each of those is learned from all rows,
+    and A whitens the residuals of a linear fit. The outputs are m, s, K logits, K centres and K precisions.
+    This is the loss of the methods `mdn`, `multivariate_gaussian` and `sls`.
+
+    Args:
+        d: The number of targets.
+        K: The number of components.
+        mode, rank: The form of each precision, as in `PrecisionFactor`.
+
+    Example:
+        >>> loss = AnchoredMixtureLoss(d=2, K=3)
+        >>> round(loss(torch.zeros(5, loss.n_outputs(2)), torch.zeros(5, 2)).item(), 3)
+        1.838
+    """
+
+    whitener: Tensor
+
+    def __init__(
+        self, d: int, K: int = 1, mode: str = "full", rank: int | None = None, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction)
+        if not isinstance(K, int) or K < 1:
+            raise InputError(f"K must be a whole number of at least 1, not {K!r}.")
+        self.d, self.K, self.precision = d, K, PrecisionFactor(d, mode, rank)
+        self.sizes = [d, d, K, K * d, K * self.precision.size]
+        self.gain = 1 / d
+        self.register_buffer("whitener", torch.eye(d))
+
+    def n_outputs(self, d: int) -> int:
+        return sum(self.sizes)
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts, whitener, residuals = whitened_residuals(batch)
+        self.whitener.copy_(whitener)
+        log_weights, centres, factors = fit_mixture(residuals, self.K)
+        own = torch.cat([centres.flatten(), self.precision.inverse(factors).flatten()]) / self.gain
+        return slopes, torch.cat([intercepts, torch.zeros_like(intercepts), log_weights, own])
+
+    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor, Parameters]:
+        location, log_scale, logits, centres, raw = outputs.split(self.sizes, -1)
+        centres, raw = (self.gain * part.unflatten(-1, (self.K, -1)) for part in (centres, raw))
+        return location, log_scale.clamp(-15, 15), (logits.log_softmax(-1), centres, self.precision(raw))
+
+    def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
+        location, log_scale, mixture = self._split(y_pred)
+        same_shape(location.shape, target)
+        standard = transform(self.whitener, target - location) * log_scale.neg().exp()
+        return log_scale.sum(-1) - log_det(self.whitener) - mixture_log_prob(standard, *mixture)
+
+    def predict(self, outputs: Tensor) -> GaussianMixture:
+        location, log_scale, (log_weights, centres, factors) = self._split(outputs)
+        scale = log_scale.exp().unsqueeze(-2)
+        centres = location.unsqueeze(-2) + transform(invert(self.whitener), scale * centres)
+        return _pool(log_weights, centres, (factors / scale.unsqueeze(-2)) @ self.whitener)
+
+
+def _pool(*parameters: Tensor) -> GaussianMixture:
+    return GaussianMixture(*(part.transpose(0, 1).flatten(1, 2) for part in parameters))
+
+
+def whitened_residuals(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A ridge fit's slopes and intercepts, the factor that whitens its residuals, and these whitened."""
+    slopes, intercepts, _ = ridge(batch["x"], batch["y"], batch.get("weight"))
+    residuals = (batch["y"] - batch["x"] @ slopes - intercepts).double()
+    covariance = residuals.T @ residuals / len(residuals)
+    # The floor keeps a target that is an exact function of the others, or of x, within float32's reach.
+    covariance += (1e-6 * covariance.diagonal() + 1e-10).diag()
+    whitener = invert(torch.linalg.cholesky(covariance))
+    return slopes, intercepts, whitener.to(slopes), (residuals @ whitener.T).to(slopes)
+
+
+def fit_mixture(points: Tensor, K: int) -> Parameters:
+    """Fit K Gaussians to whitened points (n, d) by EM: log weights, centres and precision factors."""
+    from sklearn import exceptions, mixture
+
+    if len(points) < max(K, 2):
+        raise InputError(f"{len(points)} training rows cannot fit {K} components. Lower method.K.")
+    em = mixture.GaussianMixture(K, reg_covar=max(1e-3, K / len(points)), random_state=0)
+    with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
+        em.fit(points.double().numpy(force=True))
+    factors = torch.as_tensor(em.precisions_cholesky_).mT
+    return points.new_tensor(em.weights_).log(), points.new_tensor(em.means_), factors.to(points)

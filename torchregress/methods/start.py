@@ -1,0 +1,119 @@
+"""The linear model that training starts from, and the choice of K."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchregress.backbones.base import Backbone, linear_outputs
+from torchregress.distributions.mixture import mixture_log_prob
+from torchregress.ellipsoids import transform
+from torchregress.losses import Loss
+from torchregress.losses.base import Batch
+from torchregress.losses.mixture import fit_mixture, whitened_residuals
+from torchregress.regression import ridge
+
+
+def choose_components(training: Batch, validation: Batch) -> int:
+    """The smallest K of 1, 2, 4 and 8 that validation cannot tell from the best, for a linear model."""
+    slopes, intercepts, whitener, residuals = whitened_residuals(training)
+    n, d = residuals.shape
+    candidates = [K for K in (1, 2, 4, 8) if K == 1 or K * (d + 1) * (d + 2) * 3 <= n]
+    if len(validation["x"]) < 2:
+        return candidates[-1]
+    held_out = transform(whitener, validation["y"] - validation["x"] @ slopes - intercepts)
+    scores = torch.stack([mixture_log_prob(held_out, *fit_mixture(residuals, K)) for K in candidates])
+    shortfall = scores[scores.mean(1).argmax()] - scores
+    return candidates[
+        int((shortfall.mean(1) <= 0.5 * shortfall.std(1) / len(held_out) ** 0.5).int().argmax())
+    ]
+
+
+def fit_start(
+    backbone: Backbone, loss: Loss, batch: Batch, first: tuple[Tensor, Tensor], exact: bool
+) -> None:
+    """Refine a first linear model by L-BFGS, for each member on its own rows, and store it in the backbone.
+
+    Args:
+        first: The slopes and intercepts of `loss.start`.
+        exact: Whether to converge without a penalty. Otherwise a ridge penalty is chosen from the data.
+    """
+    members, dtype = backbone.members, torch.float64 if exact else torch.float32
+    batch = {name: value.to(dtype) for name, value in batch.items()}
+    x, share, loss = batch["x"], batch["share"].T, loss.to(dtype)
+    slopes, intercepts = first[0].to(dtype)[None], first[1].to(dtype)[None, None]
+    locations = slopes.shape[-1]
+
+    def objective(slopes: Tensor, intercepts: Tensor) -> Tensor:
+        network = partial(linear_outputs, slopes=slopes, intercepts=intercepts)
+        return loss.objective(loss.outputs(network, batch), batch)
+
+    with torch.no_grad():
+        gain, curvature, steps = _newton(
+            lambda shift: objective(slopes, intercepts + shift)[0], intercepts, locations
+        )
+    penalty = x.new_zeros(locations) if exact else ridge(x, x @ slopes[0] + steps)[2] / len(x)
+
+    # In these coordinates the problem is close to isotropic, so L-BFGS needs few iterations.
+    spectrum, basis = torch.linalg.eigh(x.double().T @ x.double() / len(x))
+    spectrum = spectrum.to(dtype)[:, None]
+    stretch = ((spectrum + penalty) * curvature).rsqrt().where(spectrum > 1e-9, 0)
+    basis, unit = basis.to(dtype), torch.ones_like(intercepts)
+    unit[..., :locations] = curvature.rsqrt()
+    moves = [
+        torch.zeros(members, *part.shape[1:], dtype=dtype, requires_grad=True)
+        for part in (slopes, intercepts)
+    ]
+    optimizer = torch.optim.LBFGS(
+        moves + (list(loss.parameters()) if exact else []),
+        max_iter=1000 if exact else 15,
+        tolerance_change=1e-12 if exact else 1e-4,
+        history_size=20,
+        line_search_fn="strong_wolfe",
+    )
+
+    def moved() -> tuple[Tensor, Tensor]:
+        return slopes + basis @ (stretch * moves[0]), intercepts + unit * moves[1]
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        slopes, intercepts = moved()
+        total = (objective(slopes, intercepts) * share).mean(1).sum() + (
+            penalty * curvature * slopes**2
+        ).sum() / 2
+        total.backward()
+        # A line search backs away from a large value, but not from NaN.
+        return total.nan_to_num(1e30, 1e30)
+
+    optimizer.step(closure)
+    loss.float().zero_grad()
+    for stored, fitted, fallback in zip(
+        (backbone.slopes, backbone.intercepts), moved(), (slopes, intercepts), strict=True
+    ):
+        stored.copy_(fitted.detach() if all(move.isfinite().all() for move in moves) else fallback)
+    backbone.gain[:locations] = gain
+
+
+def _newton(
+    objective: Callable[[Tensor], Tensor], like: Tensor, locations: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each location's residual scale and mean curvature, and each row's Newton step, (n, locations).
+
+    Differences over about one residual serve losses whose second derivative is zero or erratic.
+    """
+    here = objective(torch.zeros_like(like))
+    scales, curvatures, steps = (
+        like.new_full((locations,), 0.3),
+        like.new_ones(locations),
+        like.new_zeros(len(here), locations),
+    )
+    for j, direction in enumerate(torch.eye(like.shape[-1]).to(like)[:locations]):
+        for _ in range(3):
+            ahead, behind = (objective(sign * scales[j] * direction) for sign in (1, -1))
+            curvatures[j] = (
+                ((ahead + behind - 2 * here).mean() / scales[j] ** 2).nan_to_num(1).clamp(1e-3, 1e12)
+            )
+            steps[:, j] = ((behind - ahead) / (2 * scales[j] * curvatures[j])).nan_to_num(0, 0, 0)
+            scales[j] = steps[:, j].square().mean().sqrt().clamp(1e-5, 1)
+    return scales, curvatures, steps
