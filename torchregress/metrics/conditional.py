@@ -182,3 +182,8 @@ def _flags(covered: Tensor, beside: Tensor) -> Tensor:
             f"not {covered.dtype} of shape {tuple(covered.shape)}."
         )
     return covered.flatten()
+
+
+def equal_bins(values: Tensor, bins: int = 5) -> Tensor:
+    """The number of each value's bin, (n,), counting up from 0. Equal values share a bin."""
+    return torch.bucketize(values.contiguous(), _bin_ends(values, bins)).unique(return_inverse=True)[1]

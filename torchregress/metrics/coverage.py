@@ -4,16 +4,14 @@ A prediction is a `Region`, a pair (lower, upper), or a distribution or `Quantil
 each target's central interval. `reduction="none"` gives one value for each row, in place of their mean.
 """
 
-import math
-from fractions import Fraction
-
 import scipy
 import torch
 from torch import Tensor
 
+from torchregress.calibration.quantile import conformal_rank
 from torchregress.errors import InputError
 from torchregress.metrics.inputs import Intervals, Reduction, as_bounds, check_level, columns, matched, reduce
-from torchregress.regions.base import Region
+from torchregress.regions import Box, Region
 
 
 def joint_coverage(
@@ -53,7 +51,7 @@ def censored_coverage(
     *,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Bounds on coverage when one target is known only to lie between `lower` and `upper`.
+    """Bounds on coverage when targets are known only to lie between `lower` and `upper`.
 
     Returns:
         The share of rows that are surely covered, and the share that may be: (2,).
@@ -68,11 +66,13 @@ def censored_coverage(
     else:
         starts, ends = (bound[:, None] for bound in as_bounds(prediction, level))
     _, lower, upper = matched(starts[:, 0], _observed(lower), _observed(upper))
-    if lower.shape[1] != 1 or (lower > upper).any():
-        raise InputError("Censored rows need one target, with lower at most upper.")
-    starts, ends = starts[..., 0], ends[..., 0]
+    if (lower > upper).any():
+        raise InputError("Censored rows need lower at most upper.")
+    if lower.shape[1] > 1 and isinstance(prediction, Region) and not isinstance(prediction, Box):
+        raise InputError("With several censored targets, coverage can be bounded only for boxes.")
+    lower, upper = lower[:, None], upper[:, None]
     surely, possibly = (starts <= lower) & (upper <= ends), (starts <= upper) & (lower <= ends)
-    return reduce(torch.stack([surely.any(1), possibly.any(1)], 1), reduction)
+    return reduce(torch.stack([surely.all(2).any(1), possibly.all(2).any(1)], 1), reduction)
 
 
 def interval_width(
@@ -133,7 +133,7 @@ def coverage_range(
     tail, coverage = (1 - check_level(confidence)) / 2, check_level(coverage)
     if n_calibration is None:
         law = scipy.stats.binom(n_test, coverage)
-    elif (rank := math.ceil((n_calibration + 1) * Fraction(str(coverage)))) > n_calibration:
+    elif (rank := conformal_rank(n_calibration, 1 - coverage)) > n_calibration:
         return 1.0, 1.0
     else:
         law = scipy.stats.betabinom(n_test, rank, n_calibration + 1 - rank)

@@ -69,10 +69,13 @@ def censored_nll(
     return reduce(exact.where((lower == upper)[:, 0], -log_mass), reduction)
 
 
-def crps(prediction: Tensor | Distribution, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+def crps(
+    prediction: Tensor | Distribution, target: Tensor, *, fair: bool = True, reduction: Reduction = "mean"
+) -> Tensor:
     """The continuous ranked probability score E|X - y| - ½ E|X - X'|, averaged over targets.
 
     Draws (m, n) or (m, n, d) get the fair estimator, which is unbiased for any m and costs one sort.
+    `fair=False` scores their empirical law instead, which suits quasi-random points.
     A `Normal` gets the closed form, and other laws 256 draws, quasi-random where the law has them.
 
     Example:
@@ -86,17 +89,23 @@ def crps(prediction: Tensor | Distribution, target: Tensor, *, reduction: Reduct
         return reduce((scale * scores).mean(1), reduction)
     draws, target = as_draws(prediction, target)
     errors, m = (draws - target).permute(1, 2, 0).contiguous().sort().values, len(draws)
-    weights = torch.arange(1 - m, m, 2).to(errors) / _pairs(prediction, m)
+    weights = torch.arange(1 - m, m, 2).to(errors) / _pairs(prediction, m, fair)
     return reduce((errors.abs().mean(-1) - errors @ weights).mean(1), reduction)
 
 
 def energy_score(
-    prediction: Tensor | Distribution, target: Tensor, *, partners: int = 32, reduction: Reduction = "mean"
+    prediction: Tensor | Distribution,
+    target: Tensor,
+    *,
+    partners: int = 32,
+    fair: bool = True,
+    reduction: Reduction = "mean",
 ) -> Tensor:
     """E‖X - y‖ - ½ E‖X - X'‖, the CRPS of several targets at once. Their units should be comparable.
 
     Time and memory are linear in the draws, (m, n, d): each is paired with `partners` others, which is
     unbiased. With `partners` ≥ m - 1 every pair counts, and this is the exact fair estimator.
+    `fair` is as for `crps`.
 
     Example:
         >>> energy_score(torch.tensor([[[3.0, 4.0]], [[3.0, 4.0]]]), torch.zeros(1, 2)).item()
@@ -106,6 +115,8 @@ def energy_score(
         raise InputError(f"partners must be at least 1, not {partners}.")
     draws, target = as_draws(prediction, target)
     m = len(draws)
+    # Every row of a law has the same quasi-random points, so the error of a few pairs would not average out.
+    partners = m if isinstance(prediction, Law) else partners
     # Neighbours in a chain, a sorted sample or a Sobol sequence are not independent, so shuffle first.
     errors = (draws - target)[torch.randperm(m, generator=torch.Generator().manual_seed(0))]
     shifts = range(1, min((partners + 1) // 2, m // 2) + 1)
@@ -115,7 +126,7 @@ def energy_score(
         weight * (errors - errors.roll(shift, 0)).norm(dim=-1).mean(0)
         for shift, weight in zip(shifts, weights, strict=True)
     )
-    spread = spread / sum(weights) * m * (m - 1) / _pairs(prediction, m)
+    spread = spread / sum(weights) * m * (m - 1) / _pairs(prediction, m, fair)
     return reduce(errors.norm(dim=-1).mean(0) - spread / 2, reduction)
 
 
@@ -136,7 +147,7 @@ def pinball_score(
         1.5
     """
     if isinstance(prediction, Quantiles) and levels is None:
-        prediction, levels = prediction.values, prediction.levels
+        levels, prediction = prediction.levels, prediction.values
     if not isinstance(prediction, Tensor) or levels is None or prediction.shape[1:2] != (len(levels),):
         raise InputError(
             "Pass either Quantiles, or values of shape (rows, levels[, targets]) and their levels."
@@ -161,6 +172,6 @@ def interval_score(
     return reduce((upper - lower + 2 / (1 - check_level(level)) * miss).mean(1), reduction)
 
 
-def _pairs(prediction: Tensor | Distribution, m: int) -> int:
+def _pairs(prediction: Tensor | Distribution, m: int, fair: bool) -> int:
     """Quasi-random points stand for the law itself, so unlike random draws they also pair with themselves."""
-    return m * m if isinstance(prediction, Law) else m * (m - 1)
+    return m * (m - 1) if fair and not isinstance(prediction, Law) else m * m

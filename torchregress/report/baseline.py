@@ -1,0 +1,78 @@
+"""Each row's scores, for the model and for the plain baselines that it should beat."""
+
+import scipy
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, LogNormal, Normal
+
+from torchregress import metrics
+from torchregress.predictions import Quantiles
+from torchregress.regression import ridge
+from torchregress.report.evidence import Evidence
+
+FOLDS = 5
+
+
+def model_scores(evidence: Evidence) -> dict[str, Tensor]:
+    """The scores that suit the kind of prediction, each (n,). `mse` is the squared error."""
+    law, y = evidence.law, evidence.y
+    if evidence.upper is not None:
+        if law is None or y.shape[1] > 1:
+            return {}
+        return {"nll": metrics.censored_nll(law, y, evidence.upper, reduction="none")}
+    scores = _errors(evidence.point, y)
+    if isinstance(evidence.prediction, Quantiles):
+        scores["pinball"] = metrics.pinball_score(evidence.prediction, y, reduction="none")
+    if law is not None:
+        scores["nll"] = metrics.nll(law, y, reduction="none")
+        scores["crps"] = metrics.crps(evidence.draws, y, fair=False, reduction="none")
+    return scores
+
+
+def baseline_scores(evidence: Evidence) -> dict[str, dict[str, Tensor]]:
+    """The scores of Gaussians with a constant and with a linear mean, cross-fitted on the same rows.
+
+    Censored rows get only a constant, by maximum likelihood: log-normal if they are positive.
+    """
+    x, y = evidence.x, evidence.y
+    if evidence.upper is not None:
+        law = _censored_constant(y[:, 0], evidence.upper[:, 0])
+        return {"Constant": {"nll": metrics.censored_nll(law, y, evidence.upper, reduction="none")}}
+    x, fold = (x - x.mean(0)) / x.std(0).clamp(min=1e-300), torch.arange(len(y)) % FOLDS
+    constant, linear = torch.empty_like(y), torch.empty_like(y)
+    for held in (fold == index for index in range(FOLDS)):
+        slopes, intercepts, _ = ridge(x[~held], y[~held])
+        constant[held], linear[held] = y[~held].mean(0), x[held] @ slopes + intercepts
+    return {"Constant": _gaussian_scores(evidence, constant), "Linear": _gaussian_scores(evidence, linear)}
+
+
+def _errors(point: Tensor, y: Tensor) -> dict[str, Tensor]:
+    return {"mse": (point - y).square().mean(1), "mae": (point - y).abs().mean(1)}
+
+
+def _gaussian_scores(evidence: Evidence, mean: Tensor) -> dict[str, Tensor]:
+    y = evidence.y
+    law = Normal(mean, (y - mean).square().mean(0).sqrt().clamp(min=1e-150))
+    scores = _errors(mean, y) | {"crps": metrics.crps(law, y, reduction="none")}
+    if isinstance(evidence.prediction, Quantiles):
+        levels = evidence.prediction.levels
+        values = law.icdf(y.new_tensor(levels)[:, None, None]).transpose(0, 1)
+        scores["pinball"] = metrics.pinball_score(values, y, levels, reduction="none")
+    # A probability can be compared only with a probability, and a density with a density.
+    if evidence.law is not None and evidence.law.discrete:
+        mass = law.cdf(y + 0.5) - law.cdf(y - 0.5).where(y > 0, 0)
+        scores["nll"] = -mass.clamp(min=1e-16).log().sum(1)
+    elif not evidence.has_atoms:
+        scores["nll"] = metrics.nll(law, y, reduction="none")
+    return scores
+
+
+def _censored_constant(lower: Tensor, upper: Tensor) -> Distribution:
+    positive = bool(((lower >= 0) | lower.isneginf()).all() and (upper > 0).all())
+    ends = torch.stack([lower, upper])
+    ends = ends.relu().log() if positive else ends
+    centre, spread = ends[ends.isfinite()].mean(), ends[ends.isfinite()].std().clamp(min=1e-150)
+    mean, scale = scipy.stats.norm.fit(
+        scipy.stats.CensoredData.interval_censored(*((ends - centre) / spread).numpy())
+    )
+    return (LogNormal if positive else Normal)((centre + spread * mean).expand(len(lower)), spread * scale)

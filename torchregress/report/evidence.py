@@ -1,0 +1,168 @@
+"""Held-out rows and what a model said of them: all that the checklist and the plots look at."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchregress import metrics
+from torchregress.distributions.law import Law
+from torchregress.errors import InputError
+from torchregress.metrics.inputs import as_point, columns, quantile
+from torchregress.predictions import Point, Prediction, Quantiles
+from torchregress.regions.base import Region
+
+DRAWS = 128
+
+
+@dataclass
+class Evidence:
+    """A model's predictions for `n` rows that it never saw, in the user's units and on the CPU.
+
+    Attributes:
+        x: Numeric features, (n, p).
+        y: Targets, (n, d). For censored rows, their lower ends.
+        prediction: A law, quantiles or a point.
+        region: Each row's region, if the model has any.
+        coverage: The share of targets that the regions should hold.
+        n_calibration: The rows that calibrated them, or None if they are not calibrated.
+        features, targets: The names of the columns of `x` and `y`.
+        upper: The upper ends of censored rows, (n, d), equal to `y` where the target was seen.
+        groups: A label for each row.
+        by_group: Whether each group was calibrated on its own.
+        examples: Gives the regions of the first so many rows alone, to draw.
+        distant: Gives, for some factors, the log-volumes of the first rows' regions when their features lie
+            that much farther from the mean.
+        all_rows: The `coverage_bounds` of every test row, if these `n` are only a sample.
+        method: The method's name, so that it is not suggested as its own cure.
+    """
+
+    x: Tensor
+    y: Tensor
+    prediction: Prediction
+    region: Region | None
+    coverage: float
+    n_calibration: int | None
+    features: Sequence[str]
+    targets: Sequence[str]
+    upper: Tensor | None = None
+    groups: Sequence[str] | None = None
+    by_group: bool = False
+    examples: Callable[[int], Region] | None = None
+    distant: Callable[[], dict[float, Tensor]] | None = None
+    all_rows: Tensor | None = None
+    method: str = ""
+
+    def __post_init__(self) -> None:
+        self.x, self.y = columns(self.x), columns(self.y)
+        if self.x.shape != (len(self.y), len(self.features)) or self.y.shape[1] != len(self.targets):
+            raise InputError("x and y need the same number of rows, and a name for each of their columns.")
+        self.upper = None if self.upper is None or columns(self.upper).equal(self.y) else columns(self.upper)
+
+    @property
+    def law(self) -> Law | None:
+        return self.prediction if isinstance(self.prediction, Law) else None
+
+    @property
+    def censored(self) -> bool:
+        return self.upper is not None
+
+    @cached_property
+    def own_rows(self) -> Tensor:
+        assert self.region is not None
+        return coverage_bounds(self.region, self.y, self.y if self.upper is None else self.upper)
+
+    @property
+    def covered(self) -> Tensor:
+        """Censored rows get the benefit of the doubt, so that any shortfall is real."""
+        return self.own_rows[:, 1]
+
+    @property
+    def tally(self) -> tuple[int, int, int]:
+        """How many test rows are surely covered, how many may be, and how many there are."""
+        bounds = self.own_rows if self.all_rows is None else self.all_rows
+        return int(bounds[:, 0].sum()), int(bounds[:, 1].sum()), len(bounds)
+
+    @cached_property
+    def log_volume(self) -> Tensor:
+        assert self.region is not None
+        return self.region.log_volume()
+
+    @cached_property
+    def growth(self) -> dict[float, float]:
+        """For each factor of `distant`, the median ratio of a region's width to its width at the row itself."""
+        ratios = {
+            factor: ((far - self.log_volume[: len(far)]).nanmedian() / self.y.shape[1]).exp().item()
+            for factor, far in (self.distant() if self.distant else {}).items()
+        }
+        return {factor: ratio for factor, ratio in ratios.items() if not math.isnan(ratio)}
+
+    @cached_property
+    def draws(self) -> Tensor:
+        assert self.law is not None
+        return self.law.points(DRAWS).double()
+
+    @cached_property
+    def quartiles(self) -> Tensor:
+        """(3, n, d). Unlike moments, they exist for every law."""
+        return self.draws.sort(0).values[[DRAWS // 4, DRAWS // 2, 3 * DRAWS // 4]]
+
+    @cached_property
+    def point(self) -> Tensor:
+        """The mean, or the median where there is no mean: (n, d)."""
+        if isinstance(self.prediction, Quantiles):
+            levels = self.prediction.levels
+            return quantile(self.prediction, min(max(0.5, levels[0]), levels[-1])).double()
+        point = as_point(self.prediction).double()
+        return point if self.law is None else point.where(point.isfinite(), self.quartiles[1])
+
+    @cached_property
+    def spread(self) -> Tensor:
+        """The model's own idea of each row's noise, up to a factor: (n, d)."""
+        if isinstance(self.prediction, Point):
+            return torch.ones_like(self.y)
+        values = (
+            self.prediction.values.transpose(0, 1)
+            if isinstance(self.prediction, Quantiles)
+            else self.quartiles
+        )
+        spread = (values[-1] - values[0]).double()
+        return spread.where(spread > 0, spread.mean(0)).where(spread.mean(0) > 0, 1)
+
+    @cached_property
+    def residuals(self) -> Tensor:
+        """(y - point) / spread."""
+        return (self.y - self.point) / self.spread
+
+    @cached_property
+    def pit(self) -> Tensor:
+        assert self.law is not None
+        return metrics.pit(self.law, self.y, self.upper, generator=torch.Generator().manual_seed(0))
+
+    @cached_property
+    def normal_scores(self) -> Tensor:
+        """Φ⁻¹ of the PIT values, which is standard normal under any law that is right."""
+        return torch.special.ndtri(self.pit.clamp(1e-5, 1 - 1e-5))
+
+    @cached_property
+    def whole(self) -> bool:
+        """Whether the targets look like counts."""
+        return bool(((self.y >= 0) & (self.y == self.y.round())).all())
+
+    @cached_property
+    def has_atoms(self) -> bool:
+        """Whether the law gives weight to single values, so that it has no plain density."""
+        if self.law is None:
+            return False
+        at_the_end = self.draws == torch.as_tensor(self.law.low).to(self.draws)
+        return self.law.discrete or bool(at_the_end.double().mean() > 1e-3)
+
+
+def coverage_bounds(region: Region, lower: Tensor, upper: Tensor) -> Tensor:
+    """Whether each row is surely covered, and whether it may be: (n, 2). They differ only under censoring."""
+    if lower.equal(upper):
+        return metrics.joint_coverage(region, lower, reduction="none")[:, None].expand(-1, 2)
+    return metrics.censored_coverage(region, lower, upper, reduction="none")

@@ -1,0 +1,101 @@
+"""Verdicts, and the tests that stand behind them."""
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import torch
+from scipy import special
+from torch import Tensor
+
+LEVEL = 0.003
+"""The chance that one check faults a correct model. With a dozen checks, that is under 5% for the page."""
+
+
+_OF_THE_OLD_RUN = re.compile(r"[+~]*(method[.=]|output_dir=|calibration=(?!none))")
+
+
+class Verdict(StrEnum):
+    """A check fails only if the fault is both beyond chance and large enough to matter."""
+
+    PASS = "pass"
+    NOTE = "note"
+    FAIL = "fail"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one check saw.
+
+    Attributes:
+        text: The reason for the verdict, in a sentence or two.
+        methods: Those to try instead, the most promising first.
+        table: A header and its rows, as text.
+    """
+
+    verdict: Verdict
+    text: str
+    methods: Sequence[str] = ()
+    table: Sequence[Sequence[str]] = field(default=(), repr=False)
+
+
+def passed(text: str) -> Finding:
+    return Finding(Verdict.PASS, text)
+
+
+def skipped(text: str) -> Finding:
+    return Finding(Verdict.SKIPPED, text)
+
+
+def failed(text: str, *methods: str) -> Finding:
+    return Finding(Verdict.FAIL, text, methods)
+
+
+def suggestion(method: str, command: Sequence[str] | None) -> str:
+    """The command that tries another method on the same data, quoted for a POSIX shell.
+
+    Example:
+        >>> suggestion("mdn", ["torchregress", "train", "method=gaussian", "dataset.target=[a,b]"])
+        "torchregress train 'dataset.target=[a,b]' method=mdn"
+    """
+    if command is None:
+        return f'Regressor(method="{method}")'
+    return shlex.join([*(word for word in command if not _OF_THE_OLD_RUN.match(word)), f"method={method}"])
+
+
+def too_few(hits: Tensor | int, rows: Tensor | int, rate: Tensor | float) -> Tensor:
+    """P(Binomial(rows, rate) ≤ hits).
+
+    Example:
+        >>> too_few(0, 2, 0.5).item()
+        0.25
+    """
+    hits, rows, rate = (torch.as_tensor(each, dtype=torch.float64).numpy() for each in (hits, rows, rate))
+    return torch.as_tensor(special.bdtr(hits, rows.astype(int), rate))
+
+
+def too_many(hits: Tensor | int, rows: Tensor | int, rate: Tensor | float) -> Tensor:
+    """P(Binomial(rows, rate) ≥ hits)."""
+    return too_few(rows - hits, rows, 1 - rate)
+
+
+def above_zero(values: Tensor) -> Tensor:
+    """The one-sided t-test's p-value that the mean of (n, ...) values is not positive."""
+    t = (values.mean(0) / values.std(0) * math.sqrt(len(values))).nan_to_num()
+    return torch.as_tensor(special.stdtr(len(values) - 1, -t.numpy()))
+
+
+def number(value: Tensor | float) -> str:
+    """Four significant digits.
+
+    Example:
+        >>> number(12345.678), number(0.0123456), number(math.nan)
+        ('12,346', '0.01235', '–')
+    """
+    if math.isnan(value):
+        return "–"
+    return f"{float(value):,.0f}" if 1e4 <= abs(value) < 1e9 else f"{float(value):.4g}".replace("inf", "∞")

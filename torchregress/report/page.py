@@ -1,0 +1,124 @@
+"""The page that says whether to trust a model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchregress.evaluation import evaluate, gather
+from torchregress.model import Model
+from torchregress.report import plots
+from torchregress.report.evidence import Evidence
+from torchregress.report.figures import embed
+from torchregress.report.findings import Finding, Verdict, number, suggestion
+from torchregress.report.html import write_page
+from torchregress.report.regions import plot_regions
+from torchregress.report.verdicts import CHECKS, checklist
+from torchregress.tables import Rows
+
+PLOTS = {
+    "slices": plots.plot_slices,
+    "reliability": plots.plot_reliability,
+    "pit": plots.plot_pit,
+    "residuals": plots.plot_residuals,
+    "collapse": plots.plot_spread,
+    "ood": plots.plot_out_of_distribution,
+    "modes": plots.plot_modes,
+}
+
+
+def report_model(
+    path: str | os.PathLike[str],
+    model: Model,
+    test: Rows,
+    command: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+) -> tuple[dict[str, Any], dict[str, Finding]]:
+    """Evaluate a fitted model and `write_report`, sharing the work. Returns the metrics and the findings."""
+    evidence = gather(model, test)
+    metrics = evaluate(model, test, evidence)
+    return metrics, write_report(path, evidence, metrics, command, notes)
+
+
+def write_report(
+    path: str | os.PathLike[str],
+    evidence: Evidence,
+    metrics: Mapping[str, Any] | None = None,
+    command: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+) -> dict[str, Finding]:
+    """Work through the checklist, write it as one self-contained page, and return the findings.
+
+    Args:
+        metrics: Figures to list at the end.
+        command: The words of the command that trained the model, from which cures are made. Without it
+            they are written as calls of `Regressor`.
+        notes: Anything else that the reader should know, as plain text.
+    """
+    findings = checklist(evidence)
+    cards = [_card(key, finding, evidence, command) for key, finding in findings.items()]
+    write_page(
+        path,
+        "model.html",
+        title=f"{evidence.method or 'Model'} for {', '.join(evidence.targets[:4])}"
+        + ", …" * (len(evidence.targets) > 4),
+        evidence=evidence,
+        cards=cards,
+        failures=[card for card in cards if card["finding"].verdict is Verdict.FAIL],
+        tiles=_tiles(evidence, metrics or {}),
+        regions=_regions(evidence),
+        figures=[(name, _text(value)) for name, value in (metrics or {}).items()],
+        notes=notes,
+    )
+    return findings
+
+
+def _card(key: str, finding: Finding, evidence: Evidence, command: Sequence[str] | None) -> dict[str, Any]:
+    drawn = key in PLOTS and finding.verdict is not Verdict.SKIPPED
+    if key in ("collapse", "residuals"):
+        drawn &= not evidence.censored and (key == "residuals" or evidence.law is not None)
+    return {
+        "key": key,
+        "title": CHECKS[key][0],
+        "finding": finding,
+        "plot": embed(PLOTS[key](evidence)) if drawn else None,
+        "command": suggestion(finding.methods[0], command) if finding.methods else None,
+    }
+
+
+def _regions(evidence: Evidence) -> str | None:
+    n, d = evidence.y.shape
+    if evidence.examples is None or (d > 1 and evidence.censored):
+        return None
+    rows = slice(count := min(n, 40 if d == 1 else 3))
+    upper = None if evidence.upper is None else evidence.upper[rows]
+    whole = evidence.law is not None and evidence.law.discrete
+    return embed(plot_regions(evidence.examples(count), evidence.y[rows], evidence.targets, upper, whole))
+
+
+def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """The headline figures, each with its name and a remark."""
+    tiles, several = [], len(evidence.targets) > 1
+    if evidence.region is not None:
+        surely, possibly, n = evidence.tally
+        held = f"{surely / n:.1%}" if surely == possibly else f"{surely / n:.0%}–{possibly / n:.0%}"
+        tiles.append(
+            ("Joint coverage" if several else "Coverage", held, f"{100 * evidence.coverage:g}% asked")
+        )
+        size = number(evidence.log_volume.median().exp())
+        tiles.append(
+            ("Region volume" if several else "Region length", size, "the median, in the data's units")
+        )
+    if several and "box_coverage" in metrics:
+        tiles.append(("Box coverage", f"{metrics['box_coverage']:.1%}", "all the intervals at once"))
+    if metrics.get("rmse") is not None:
+        tiles.append(
+            ("RMSE", number(metrics["rmse"]), "over all targets" if several else "of the point prediction")
+        )
+    calibration = (
+        f"{evidence.n_calibration:,} others calibrated" if evidence.n_calibration else "no calibration"
+    )
+    return [*tiles, ("Test rows", f"{metrics.get('n_test', len(evidence.y)):,}", calibration)]
+
+
+def _text(value: Any) -> str:
+    return "–" if value is None else number(value) if isinstance(value, float) else str(value)

@@ -1,0 +1,184 @@
+"""Signs that the data need another kind of method. Each check maps `Evidence` to a `Finding`."""
+
+import math
+
+import torch
+from scipy import special
+from torch import Tensor
+
+from torchregress.metrics.calibration import cdf_up_to
+from torchregress.report.evidence import Evidence
+from torchregress.report.findings import (
+    LEVEL,
+    Finding,
+    Verdict,
+    above_zero,
+    failed,
+    passed,
+    skipped,
+    too_few,
+    too_many,
+)
+
+ROBUST = ("huber", "tukey", "cauchy", "barron", "robust", "quantile")
+
+
+def modes(evidence: Evidence) -> Finding:
+    """Whether the residuals have a valley between two heaps, in some direction, that the model's own draws lack."""
+    if evidence.censored or evidence.has_atoms or min(len(column.unique()) for column in evidence.y.T) < 20:
+        return skipped("It needs targets that are continuous and fully seen.")
+    seen, drawn = _projections(evidence)
+    heaps, valleys = _windows(seen)
+    chance = too_few(valleys, valleys + heaps, 0.5)
+    found = (chance * chance.numel() / 4 < LEVEL) & (valleys < 0.6 * heaps) & (heaps > 0.04 * len(seen))
+    if drawn is not None:
+        drawn_heaps, drawn_valleys = _windows(drawn)
+        expected = (drawn_valleys + 1) / (drawn_valleys + drawn_heaps + 2)
+        found &= (expected > 0.4) & (too_few(valleys, valleys + heaps, expected) < LEVEL)
+    if not found.any():
+        return passed("The residuals show no second mode that the model misses.")
+    text = "The residuals fall in two heaps, and the model puts its weight in the gap between them."
+    return failed(f"{text} Regions in several pieces would be smaller.", "mdn", "sls", "flow")
+
+
+def tails(evidence: Evidence) -> Finding:
+    """Whether residuals are heavier-tailed or more skewed than the model expects, whatever their scale."""
+    if evidence.law is None and (evidence.censored or any(name in evidence.method for name in ROBUST)):
+        return skipped("This method assumes nothing of the tails.")
+    if evidence.law is not None and evidence.law.discrete:
+        return skipped("For counts, see the dispersion.")
+    values = evidence.residuals if evidence.law is None else evidence.normal_scores
+    n, d = values.shape
+    low, first, middle, third, high = values.quantile(values.new_tensor([0.05, 0.25, 0.5, 0.75, 0.95]), 0)
+    # In a Gaussian sample this skewness has a standard error near 1.1 / √n.
+    skew = ((high + low - 2 * middle) / (high - low)).nan_to_num()
+    target = int(skew.abs().argmax())
+    if skew[target].abs() > max(0.2, 1.15 * special.ndtri(1 - LEVEL / (4 * d)) / math.sqrt(n)):
+        cures = ("gamma",) * bool(skew[target] > 0 and (evidence.y > 0).all()) + ("mdn", "quantile")
+        side = "right" if skew[target] > 0 else "left"
+        return failed(
+            f"The residuals of {evidence.targets[target]} lean to the {side} more than predicted.", *cures
+        )
+    # A Gaussian puts 0.05% this far out. The rate tested is higher, since the quartiles are estimates.
+    far, column = ((values - middle).abs() > 3.5 / 1.349 * (third - first)).sum(0).max(0)
+    if far > 0.01 * n and too_many(far, n, 0.002 + 0.6 / n) * 2 * d < LEVEL:
+        text = f"{far / n:.1%} of the residuals of {evidence.targets[column]} lie over 3.5 typical errors out"
+        return failed(
+            f"{text}, where the model expects 0.05%: heavy tails or outliers.", "student_t", "huber", "tukey"
+        )
+    return passed("The residuals are no more skewed or heavy-tailed than the model expects.")
+
+
+def counts(evidence: Evidence) -> Finding:
+    """Overdispersion and excess zeros in a law for counts, or counts and zeros given to a method for neither."""
+    y, law = evidence.y, evidence.law
+    if law is not None and law.discrete and not evidence.censored:
+        return _dispersion(evidence)
+    zeros = (y == 0).double().mean(0).min()
+    if (
+        evidence.censored
+        or evidence.has_atoms
+        or "tweedie" in evidence.method
+        or "poisson" in evidence.method
+    ):
+        return skipped("It needs a law for counts.")
+    if evidence.whole and y.median() <= 10:
+        text = "The targets look like small counts, yet this method treats them as continuous."
+        return Finding(Verdict.NOTE, text, ("poisson", "negative_binomial"))
+    if y.min() == 0 and zeros > 0.05:
+        text = f"{zeros:.0%} of the targets are exactly zero and the rest positive, which this method does not model."
+        return Finding(Verdict.NOTE, text, ("tweedie",))
+    return skipped("The targets are not small counts.")
+
+
+def dependence(evidence: Evidence) -> Finding:
+    """Whether two targets' errors go together more or less often than in the model's own draws."""
+    d = evidence.y.shape[1]
+    if d == 1 or evidence.law is None or evidence.has_atoms:
+        return skipped("It needs a density for several targets.")
+    first, second = torch.triu_indices(*[min(d, 10)] * 2, 1)
+    seen, drawn = (
+        (each[..., :10] - evidence.quartiles[1, :, :10]) / evidence.spread[:, :10]
+        for each in (evidence.y, evidence.draws)
+    )
+    seen, drawn = (
+        (each.tanh() / each.tanh().square().flatten(0, -2).mean(0).sqrt()) for each in (seen, drawn)
+    )
+    expected = torch.einsum("mni,mnj->nij", drawn, drawn)[:, first, second] / len(drawn)
+    gaps = seen[:, first] * seen[:, second] - expected
+    pair = int(gaps.mean(0).abs().argmax())
+    gap = gaps[:, pair].mean()
+    if gap.abs() > 0.2 and above_zero(gaps[:, pair] * gap.sign()) * 2 * len(first) < LEVEL:
+        names, stated = (
+            f"{evidence.targets[first[pair]]} and {evidence.targets[second[pair]]}",
+            expected[:, pair].mean(),
+        )
+        text = f"The errors of {names} have a correlation of {stated + gap:.2f}, where the model expects {stated:.2f}."
+        return failed(text, "mdn", "sls")
+    return passed("The targets' errors are correlated as the model expects.")
+
+
+def deepest_valley(evidence: Evidence) -> tuple[Tensor, Tensor | None]:
+    """The standardised residuals, and those of the model's draws, in the direction with the clearest valley."""
+    seen, drawn = _projections(evidence)
+    heaps, valleys = _windows(seen)
+    direction = too_few(valleys, valleys + heaps, 0.5).amin(1).argmin()
+    return seen[:, direction], None if drawn is None else drawn[:, direction]
+
+
+def _projections(evidence: Evidence) -> tuple[Tensor, Tensor | None]:
+    """Standardised residuals along each target and along directions of odd kurtosis, and the draws' likewise.
+
+    The shapes are (n, directions) and (draws, directions). A mixture shows best where kurtosis is extreme.
+    """
+    errors = evidence.residuals[:, :10]
+    d, low, high = errors.shape[1], *errors.quantile(errors.new_tensor([0.01, 0.99]), 0)
+    directions, tame = torch.eye(d).double(), errors.clamp(low, high)
+    if d > 1:
+        spectrum, basis = torch.linalg.eigh(tame.T.cov())
+        whitening = basis / spectrum.clamp(min=1e-9 * spectrum[-1] + 1e-300).sqrt()
+        white = (tame - tame.mean(0)) @ whitening
+        odd = torch.linalg.eigh((white * white.square().sum(1, keepdim=True)).T @ white).eigenvectors
+        directions = torch.cat([directions, basis[:, -1:], whitening @ odd[:, [0, -1]]], 1)
+    centre, scale = (tame @ directions).mean(0), (tame @ directions).std(0).clamp(min=1e-300)
+    seen = (errors @ directions - centre) / scale
+    if evidence.law is None:
+        return seen, None
+    drawn = ((evidence.draws - evidence.point) / evidence.spread)[:, :500, :10].flatten(0, 1)
+    return seen, (drawn @ directions - centre) / scale
+
+
+def _windows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """For sliding windows of two widths, the count in the lesser of the fullest windows on each side, and its own."""
+    cumulative = torch.stack([column.histc(64, -4, 4) for column in values.T]).cumsum(1)
+    heaps, valleys = [], []
+    for width in (3, 6):
+        held = cumulative[:, width:] - cumulative[:, :-width]
+        left, right = held.cummax(1).values, held.flip(1).cummax(1).values.flip(1)
+        heaps.append(torch.minimum(left[:, : -2 * width], right[:, 2 * width :]))
+        valleys.append(held[:, width:-width])
+    return torch.cat(heaps, 1), torch.cat(valleys, 1)
+
+
+def _dispersion(evidence: Evidence) -> Finding:
+    y, law = evidence.y, evidence.law
+    assert law is not None
+    n, d = y.shape
+    ratio = ((y - law.mean).square() / law.variance.clamp(min=1e-12)).mean(0)
+    chi2, target = evidence.normal_scores.square().sum(0).max(0)
+    chances = cdf_up_to(law, torch.zeros_like(y))
+    zeros, expected = (y == 0).sum(0), chances.sum(0)
+    column = int((zeros - expected).argmax())
+    zero_text = f"{zeros[column] / n:.0%} of {evidence.targets[column]} is zero, where the model expects {expected[column] / n:.0%}."
+    # Rows' unequal chances only narrow the count of zeros, so the binomial tail is on the safe side.
+    excess = (zeros - expected)[column] > 0.03 * n and too_many(zeros, n, expected / n)[
+        column
+    ] * 2 * d < LEVEL
+    if chi2 > 1.15 * n and special.chdtrc(n, chi2.item()) * 2 * d < LEVEL:
+        text = f"The counts of {evidence.targets[target]} are overdispersed: they vary {ratio[target]:.1f} times as much as predicted."
+        return failed(f"{text} {zero_text}" if excess else text, "negative_binomial", "zero_inflated_poisson")
+    if excess:
+        return failed(f"There are too many zeros: {zero_text}", "zero_inflated_poisson", "negative_binomial")
+    return passed(
+        f"The counts vary {ratio[target]:.2f} times as much as predicted, and show no excess of zeros."
+    )
