@@ -56,6 +56,29 @@ class Poisson(Count):
         return torch.poisson(self.mean.detach().expand(self._extended_shape(sample_shape)))
 
 
+class NegativeBinomialLogMass(torch.autograd.Function):
+    """log P(y), worked in float64, since its terms all but cancel once y or θ is large.
+
+    The gradient is written out because autograd in float64 takes twice the time of the plain formula.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, log_mean: Tensor, log_theta: Tensor) -> Tensor:
+        y, theta = value.double(), log_theta.double().exp()
+        total, log_share = y + theta, (log_mean.double().exp() + theta).log_().neg_().add_(log_theta)
+        ctx.save_for_backward(value, log_mean, theta, total, log_share)
+        result = (total * log_share).add_(total.lgamma()).sub_(theta.lgamma()).sub_((y + 1).lgamma_())
+        return rounded(result.addcmul_(y, log_mean).addcmul_(y, log_theta, value=-1), value, log_mean)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
+        value, log_mean, theta, total, log_share = ctx.saved_tensors
+        by_mean = (value - log_mean.exp()) * log_share.to(gradient).exp()
+        by_theta = (log_share + total.digamma()).sub_(theta.digamma()).mul_(theta).to(gradient).sub_(by_mean)
+        return None, gradient * by_mean, gradient * by_theta
+
+
 class NegativeBinomial(Count):
     """A Poisson count whose rate is Gamma distributed: the mean is μ and the variance μ + μ²/θ.
 
@@ -77,12 +100,7 @@ class NegativeBinomial(Count):
         return self.mean * (1 + (self.log_mean - self.log_theta).exp())
 
     def log_density(self, value: Tensor) -> Tensor:
-        # In float32 the log-gammas' rounding errors would swamp their difference once y or θ is large.
-        y, log_theta = value.double(), self.log_theta.double()
-        theta, odds = log_theta.exp(), self.log_mean - log_theta
-        total = y + theta
-        ways = total.lgamma() - theta.lgamma() - (y + 1).lgamma()
-        return rounded(ways + y * odds - total * softplus(odds, threshold=40), value, self.like)
+        return NegativeBinomialLogMass.apply(value, self.log_mean, self.log_theta)
 
     def up_to(self, count: Tensor) -> Tensor:
         log_theta = self.log_theta.double()

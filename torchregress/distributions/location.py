@@ -16,13 +16,16 @@ class LogNormalCdf(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
-        ctx.save_for_backward(z)
-        return torch.special.log_ndtr(z)
+        ctx.save_for_backward(z, result := torch.special.log_ndtr(z))
+        return result
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (z,) = ctx.saved_tensors
-        return gradient * math.sqrt(2 / math.pi) / torch.special.erfcx(z * -math.sqrt(0.5))
+        z, result = ctx.saved_tensors
+        exact = torch.addcmul(-LOG_2PI / 2 - result, z, z, value=-0.5).exp_()
+        # Beyond this point the asymptotic series is the more accurate.
+        return gradient * exact.where(z > -(torch.finfo(z.dtype).eps ** (-1 / 6)), -z - z.reciprocal())
 
 
 class Tailed(Family):
@@ -51,6 +54,7 @@ class Gaussian(Tailed):
     def __init__(self, loc: Tensor, log_variance: Tensor) -> None:
         super().__init__(loc, log_variance)
         self.loc, self.log_variance = loc, log_variance
+        self.inverse_scale = (-0.5 * log_variance).exp()
 
     @property
     def mean(self) -> Tensor:
@@ -61,7 +65,7 @@ class Gaussian(Tailed):
         return self.log_variance.exp().expand_as(self.like)
 
     def standardise(self, value: Tensor) -> Tensor:
-        return (value - self.loc) * (-0.5 * self.log_variance).exp()
+        return (value - self.loc) * self.inverse_scale
 
     def log_density(self, value: Tensor) -> Tensor:
         return -0.5 * (self.standardise(value).square() + self.log_variance + LOG_2PI)
@@ -73,7 +77,7 @@ class Gaussian(Tailed):
         return 0.5 * torch.erfc(self.standardise(value) * -math.sqrt(0.5))
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.loc + (0.5 * self.log_variance).exp() * torch.special.ndtri(value)
+        return self.loc + torch.special.ndtri(value) / self.inverse_scale
 
 
 class SmallestExtreme(Tailed):

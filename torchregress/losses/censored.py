@@ -31,8 +31,8 @@ class CensoredLoss(Loss):
         raise NotImplementedError
 
     def beyond(self, y_pred: Any, target: Tensor, censoring: Tensor) -> Tensor:
-        """Each entry's loss, given codes alone."""
-        return self.between(y_pred, *ends(target, censoring))
+        """Each entry's loss given codes alone, which takes half the work of `between`."""
+        raise NotImplementedError
 
     def forward(  # type: ignore[override]
         self,
@@ -177,6 +177,9 @@ class CensoredQuantileLoss(CensoredLoss, QuantileLoss):
     def between(self, y_pred: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         same_shape(y_pred.shape, lower)
         return self.level * (lower - y_pred).relu() + (1 - self.level) * (y_pred - upper).relu()
+
+    def beyond(self, y_pred: Tensor, target: Tensor, censoring: Tensor) -> Tensor:
+        return self.pointwise(y_pred, target) * (censoring * (target - y_pred.detach()) >= 0)
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return shifted_start(batch | {"y": stand_ins(*batch_ends(batch))}, [self.level])

@@ -139,6 +139,9 @@ class MultivariateGaussianLoss(Loss):
 def joint_nll(residuals: Tensor, covariance: Tensor) -> Tensor:
     """-log N(residuals; 0, covariance), (...,), from (..., d) and a shared (d, d) or (..., d, d)."""
     d = residuals.shape[-1]
+    if d == 1:
+        variance = covariance.squeeze(-1)
+        return 0.5 * (residuals.square() / variance + variance.log() + LOG_2PI).squeeze(-1)
     root, failed = torch.linalg.cholesky_ex(covariance)
     if covariance.ndim == 2:
         white = torch.linalg.solve_triangular(root.mT, residuals.reshape(-1, d), upper=True, left=False)

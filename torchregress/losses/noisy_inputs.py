@@ -26,10 +26,10 @@ def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor,
         x = x.clone() if x.requires_grad else x.clone().requires_grad_()
         outputs = network(x)
         rows = [
-            torch.autograd.grad(outputs[..., j].sum(), x, retain_graph=True, create_graph=graph and tracked)[
-                0
-            ]
-            for j in range(d)
+            torch.autograd.grad(
+                outputs, x, pick.expand_as(outputs), retain_graph=True, create_graph=graph and tracked
+            )[0]
+            for pick in torch.eye(d, outputs.shape[-1], dtype=outputs.dtype, device=outputs.device)
         ]
     return outputs if tracked else outputs.detach(), torch.stack(rows, -2)
 
@@ -37,6 +37,17 @@ def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor,
 def times(covariance: Tensor, matrix: Tensor) -> Tensor:
     """Σ @ matrix, for a Σ that `noise` returned."""
     return covariance * matrix if covariance.shape[-1] == 1 else covariance @ matrix
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, without the slow batched routine where a single target makes it an inner or outer product."""
+    if a.shape[-1] == 1:
+        return a * b
+    return (a * b.mT).sum(-1, keepdim=True) if a.shape[-2] == b.shape[-1] == 1 else a @ b
+
+
+def solve(matrix: Tensor, column: Tensor) -> Tensor:
+    return column / matrix if matrix.shape[-1] == 1 else torch.linalg.solve_ex(matrix, column).result
 
 
 class NoisyInputLoss(Likelihood):
@@ -105,8 +116,12 @@ class NoisyInputLoss(Likelihood):
 
     def covariance(self, jacobian: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
         """The covariance of y - f(x), (..., n, d, d)."""
-        floor = self.jitter * torch.eye(jacobian.shape[-2], dtype=jacobian.dtype, device=jacobian.device)
-        return jacobian @ times(x_noise, jacobian.mT) + (dense(y_noise) + floor)
+        return product(jacobian, times(x_noise, jacobian.mT)) + self.floored(y_noise)
+
+    def floored(self, y_noise: Tensor) -> Tensor:
+        """Σy + jitter · I, (..., d, d)."""
+        eye = torch.eye(y_noise.shape[-2], dtype=y_noise.dtype, device=y_noise.device)
+        return dense(y_noise).add(eye, alpha=self.jitter)
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if "x_error" not in batch or self.sigma_x is not None or self.sigma_y is not None:
@@ -218,7 +233,7 @@ class StructuralEIVLoss(FunctionalEIVLoss):
             )
         if self.sigma_xy is None:
             cross = cross * deviations(y_noise) * deviations(x_noise).mT
-        shared = jacobian @ cross.expand_as(jacobian).mT
+        shared = product(jacobian, cross.expand_as(jacobian).mT)
         return independent - shared - shared.mT
 
 
@@ -251,16 +266,17 @@ class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
 
     def rows(self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
         shift = last = torch.zeros_like(x)
-        rate = torch.ones_like(x[..., :1])
+        rate, y_covariance = torch.ones_like(x[..., :1]), self.floored(y_noise)
         for step in range(self.max_iterations + 1):
             final = step == self.max_iterations
             # At the best ξ the loss is flat in ξ, so only the final f(ξ) needs a gradient.
             with torch.set_grad_enabled(final and torch.is_grad_enabled()):
                 mean, jacobian = linearise(model, x + shift, y.shape[-1], graph=False)
-                error = (y - mean)[..., None] + jacobian @ shift[..., None]
-                pull = torch.linalg.solve_ex(self.covariance(jacobian, x_noise, y_noise), error).result
+                error = (y - mean)[..., None] + product(jacobian, shift[..., None])
+                reach = times(x_noise, jacobian.mT)
+                pull = solve(product(jacobian, reach) + y_covariance, error)
                 if not final:
-                    move = times(x_noise, jacobian.mT @ pull)[..., 0] - shift
+                    move = product(reach, pull)[..., 0] - shift
                     # A row that turns back has overshot, as it does at a kink, and takes shorter steps.
                     rate = rate.where((move * last).sum(-1, keepdim=True) >= 0, rate / 2)
                     shift, last = shift + rate * move, move

@@ -204,6 +204,6 @@ class StudentTLoss(Likelihood):
 
 
 def barron(square: Tensor, alpha: Tensor | float) -> Tensor:
-    """Barron's ρ from x², for α other than 0 and 2."""
-    b = abs(alpha - 2)
+    """Barron's ρ from x², for α other than 0 and 2. A tensor α must be below 2."""
+    b = 2 - alpha if isinstance(alpha, Tensor) else abs(2 - alpha)
     return b / alpha * (alpha / 2 * (square / b).log1p()).expm1()
