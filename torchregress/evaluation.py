@@ -13,11 +13,13 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress.errors import InputError
+from torchregress.losses import Loss
 from torchregress.metrics.calibration import curve_error
 from torchregress.model import Model, point
 from torchregress.regions import Box, Region
 from torchregress.report.baseline import model_scores
 from torchregress.report.evidence import Evidence, coverage_bounds
+from torchregress.spec import choices, compose
 from torchregress.tables import Rows
 from torchregress.tables.columns import as_numbers, kind_of
 
@@ -71,6 +73,7 @@ def gather(model: Model, test: Rows) -> Evidence:
         groups=None if rows.group is None else [str(label) for label in rows.group],
         by_group=model.calibrated and model.spec["calibration"]["mondrian"],
         method=model.spec["method"]["name"],
+        usable=_usable(rows),
     )
     if evidence.region is not None:
         evidence.examples = lambda count: _own_region(model, rows[:count])
@@ -85,7 +88,8 @@ def gather(model: Model, test: Rows) -> Evidence:
 
 def _region_figures(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:
     surely, possibly, n = evidence.tally
-    box = Box(*(torch.cat(ends) for ends in zip(*map(model.interval, _parts(rows)), strict=True)))
+    starts, ends = zip(*map(model.interval, _parts(rows)), strict=True)
+    box = Box(torch.cat(starts), torch.cat(ends))
     lower, upper = _ends(rows)
     in_box = coverage_bounds(box, lower, upper).double().mean(0)
     if lower.equal(upper):
@@ -141,6 +145,14 @@ def _by_target(name: str, values: Tensor, model: Model) -> dict[str, Tensor]:
     if len(values) == 1:
         return {}
     return {f"{name}/{target}": value for target, value in zip(model.targets, values, strict=True)}
+
+
+def _usable(rows: Rows) -> list[str] | None:
+    """The methods that read all the roles which these rows have, or None if any will do."""
+    if not (roles := set(rows.extras) - {"weight"} | ({"x_error"} if rows.x_error is not None else set())):
+        return None
+    losses = {name: compose({"method": name})["method"]["loss"] for name in choices("method")}
+    return [name for name, loss in losses.items() if roles <= Loss.registry[loss].roles]
 
 
 def _on_cpu(model: Model) -> Model:

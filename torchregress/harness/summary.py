@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchregress.report.findings import Finding, Verdict, number, suggestion
+from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion
 
 _SCORES = {"log_volume": "log-volume", "rmse": "RMSE", "nll": "NLL", "crps": "CRPS", "pinball": "pinball"}
 
@@ -38,9 +38,8 @@ def summary(
     lines += [
         ("", textwrap.fill(f"- {finding.text}", 88, subsequent_indent=" " * 13)) for finding in failures
     ]
-    # The last checks name a cause, where the first name only its symptoms.
-    cures = [finding.methods[0] for finding in failures if finding.methods]
-    lines += [("Try", suggestion(cure, command)) for cure in cures[-1:]]
+    if cure := best_cure(findings or {}):
+        lines.append(("Try", suggestion(cure, command)))
     return "\n".join(f"{label:<11}{text}" for label, text in lines if text)
 
 

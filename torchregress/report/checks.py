@@ -1,4 +1,4 @@
-"""The checklist for a model's uncertainty. Each check maps `Evidence` to a `Finding`."""
+"""Checks of a model's own predictions, before calibration. Each check maps `Evidence` to a `Finding`."""
 
 import math
 from dataclasses import replace
@@ -18,46 +18,15 @@ from torchregress.report.findings import (
     Verdict,
     above_zero,
     failed,
+    largest,
     number,
     passed,
     skipped,
     too_few,
     too_many,
 )
-from torchregress.report.slices import slices
 
 SCORES = {"mse": "RMSE", "mae": "MAE", "pinball": "Pinball", "nll": "NLL", "crps": "CRPS"}
-NO_REGION = "Without calibration this method has no intervals."
-NO_SPREAD = "This method predicts a single value, with no spread of its own to check."
-
-
-def coverage(evidence: Evidence) -> Finding:
-    """Test coverage against the range that chance allows, given the calibration and test rows."""
-    if evidence.region is None:
-        return skipped(NO_REGION)
-    n = evidence.tally[2]
-    surely, possibly = (count / n for count in evidence.tally[:2])
-    low, high = metrics.coverage_range(evidence.n_calibration, n, evidence.coverage)
-    held = f"{possibly:.1%}" if surely == possibly else f"between {surely:.1%} and {possibly:.1%}"
-    text = f"The regions hold {held} of {n:,} test targets. Chance alone allows {low:.1%} to {high:.1%}."
-    if possibly < low:
-        if evidence.n_calibration is None:
-            return failed(f"{text} They are not calibrated: train with calibration=auto.")
-        return failed(
-            f"{text} The test rows seem to differ from the calibration rows: calibrate on rows like them."
-        )
-    if evidence.censored:
-        return passed(f"{text} Censoring hides the exact figure, and leaves regions open-ended.")
-    if unbounded := int(evidence.log_volume.isposinf().sum()):
-        return Finding(
-            Verdict.NOTE, f"{text} {unbounded:,} regions are unbounded, for want of calibration rows."
-        )
-    if surely > high:
-        cause = (
-            "Tied targets make them cover more than asked." if evidence.whole or evidence.has_atoms else ""
-        )
-        return Finding(Verdict.NOTE, f"{text} {cause or 'They are safe, but larger than they need to be.'}")
-    return passed(text)
 
 
 def scores(evidence: Evidence) -> Finding:
@@ -88,9 +57,7 @@ def scores(evidence: Evidence) -> Finding:
 def reliability(evidence: Evidence) -> Finding:
     """Whether the model's own intervals or quantiles, before calibration, hold what they claim."""
     if (curve := reliability_curve(evidence)) is None:
-        return skipped(
-            NO_SPREAD if isinstance(evidence.prediction, Point) else "It needs a law or plain quantiles."
-        )
+        return _no_spread(evidence)
     (levels, shares), n = curve, len(evidence.y)
     hits, rates = (shares * n).round(), levels[:, None]
     chance = 2 * torch.minimum(too_few(hits, n, rates), too_many(hits, n, rates)) * shares.numel()
@@ -102,7 +69,7 @@ def reliability(evidence: Evidence) -> Finding:
         f"its {levels[at]:.0%} {claim} {shares[at, target]:.1%} of the values of {evidence.targets[target]}"
     )
     if real.any():
-        return failed(f"The model's own uncertainty is off: {text}.", *_flexible(evidence))
+        return failed(f"The model's own uncertainty is off: {text}.", "mdn", "flow")
     return passed(f"The model's own uncertainty is about right. At the widest gap, {text}.")
 
 
@@ -112,113 +79,54 @@ def pit(evidence: Evidence) -> Finding:
         return skipped("It needs a method that predicts a whole distribution.")
     n, d = evidence.y.shape
     bins = min(10, n // 5)
-    chi2 = torch.stack(
-        [(values.histc(bins, 0, 1) - n / bins).square().sum() * bins / n for values in evidence.pit.T]
-    )
-    if special.chdtrc(bins - 1, chi2.max().item()) * d < LEVEL and (chi2.max() - bins + 1) / n > 0.15**2:
-        text = f"The histogram of {evidence.targets[chi2.argmax()]} is not flat, so its distribution has the wrong"
-        return failed(
-            f"{text} shape. A bowl means too narrow, a hump too wide, and a slope biased.",
-            *_flexible(evidence),
-        )
-    return passed(
-        "The targets fall evenly through their predicted distributions. That is necessary, not sufficient."
-    )
+    counts = torch.stack([values.histc(bins, 0, 1) for values in evidence.pit.T])
+    chi2, target = largest((counts - n / bins).square().sum(1) * bins / n)
+    if special.chdtrc(bins - 1, chi2) * d < LEVEL and (chi2 - bins + 1) / n > 0.15**2:
+        text = f"The histogram of {evidence.targets[target]} is not flat."
+        return failed(f"{text} A bowl means too narrow, a hump too wide, and a slope biased.", "mdn", "flow")
+    return passed("The targets fall evenly through their distributions. That is necessary, not sufficient.")
 
 
 def variance_collapse(evidence: Evidence) -> Finding:
-    """Whether far too many targets miss the model's own interval, in all rows or in its most confident fifth."""
+    """Whether far too many targets miss the model's own interval, overall or where it is most confident."""
+    prediction, y = evidence.prediction, evidence.y
     if evidence.law is not None:
         rate, missed = 0.1, (evidence.pit - 0.5).abs() > 0.45
-    elif (
-        isinstance(quantiles := evidence.prediction, Quantiles)
-        and _plain(evidence)
-        and len(quantiles.levels) > 1
-    ):
-        rate = 1 - quantiles.levels[-1] + quantiles.levels[0]
-        missed = (evidence.y < quantiles.values[:, 0]) | (evidence.y > quantiles.values[:, -1])
+    elif isinstance(prediction, Quantiles) and _plain(evidence) and len(prediction.levels) > 1:
+        rate, slack = 1 - prediction.levels[-1] + prediction.levels[0], 0.5 * evidence.whole
+        missed = (y + slack < prediction.values[:, 0]) | (y - slack > prediction.values[:, -1])
     else:
-        return skipped(
-            NO_SPREAD if isinstance(evidence.prediction, Point) else "It needs a law or plain quantiles."
-        )
-    confident = missed.gather(0, evidence.spread.argsort(0)[: len(missed) // 5])
+        return _no_spread(evidence)
+    confident = missed.gather(0, evidence.spread.argsort(0)[: len(y) // 5])
+    of_targets = f"of the targets miss its own {1 - rate:.0%} interval."
     for part, rows in (("", missed), (" in its most confident fifth", confident)):
-        misses, target = rows.sum(0).max(0)
-        if misses / len(rows) > rate + 0.2 and too_many(misses, len(rows), rate) * 2 * rows.shape[1] < LEVEL:
-            text = f"The model is far too sure of {evidence.targets[target]}{part}: {misses / len(rows):.0%} of the"
-            cures = (
-                ("negative_binomial",) if evidence.whole and evidence.has_atoms else ("beta_nll", "student_t")
-            )
-            return failed(f"{text} targets miss its own {1 - rate:.0%} interval.", *cures)
-    return passed(
-        f"The spread has not collapsed: {missed.double().mean():.1%} of targets miss its own {1 - rate:.0%} interval."
-    )
+        misses, target = largest(rows.sum(0))
+        if misses / len(rows) > rate + 0.2 and too_many(misses, len(rows), rate) * 2 * y.shape[1] < LEVEL:
+            text = f"The model is far too sure of {evidence.targets[target]}{part}"
+            return failed(f"{text}: {misses / len(rows):.0%} {of_targets}", "beta_nll", "student_t")
+    return passed(f"The spread has not collapsed: {missed.double().mean():.1%} {of_targets}")
 
 
 def residuals(evidence: Evidence) -> Finding:
     """Whether the residuals' level or size changes between fifths of the prediction or of a feature."""
     if evidence.law is not None:
-        level, size = evidence.pit, (evidence.pit - 0.5).abs()
+        level, size, cures = evidence.pit, (evidence.pit - 0.5).abs(), ("beta_nll", "mdn", "quantile")
     elif evidence.censored:
         return skipped("Censored rows have residuals only under a law.")
     else:
-        errors = evidence.residuals
+        errors, cures = evidence.residuals, ("gaussian", "beta_nll", "quantile")
         level = errors.clamp(*errors.quantile(errors.new_tensor([0.02, 0.98]), 0))
         size = torch.as_tensor(stats.rankdata((errors - errors.median(0).values).abs(), axis=0))
-    names = [*(f"the predicted {name}" for name in evidence.targets), *evidence.features]
-    bins = [equal_bins(column) for column in torch.cat([evidence.point, evidence.x], 1).T]
-    for values, text, cures in (
-        (level, "The residuals of {} trend with {}, so the fit misses some structure", ("beta_nll", "mdn")),
-        (size, "The noise in {} changes with {} more than predicted", ("gaussian", "beta_nll", "quantile")),
-    ):
-        share, chance = (
-            torch.stack(each) for each in zip(*(_explained(values, index) for index in bins), strict=True)
-        )
-        share = share.where(chance * 2 * chance.numel() < LEVEL, 0)
-        if share.max() > 0.04:
-            by, target = divmod(int(share.argmax()), share.shape[1])
-            cures = (
-                ("negative_binomial", "zero_inflated_poisson")
-                if evidence.whole and evidence.has_atoms
-                else cures
-            )
-            return failed(text.format(evidence.targets[target], names[by]) + ".", *cures)
+    if names := _varies_with(level, evidence):
+        text = "The residuals of {} trend with {}, so the fit misses some structure."
+        return failed(text.format(*names), "beta_nll", "mdn")
+    if names := _varies_with(size, evidence):
+        return failed("The noise in {} changes with {} more than predicted.".format(*names), *cures)
     return passed("Neither their level nor their size changes much with the prediction or with any feature.")
 
 
-def out_of_distribution(evidence: Evidence) -> Finding:
-    """Whether regions grow when the features are moved away from the data. Nothing promises that they do."""
-    if not (ratios := evidence.growth):
-        return skipped("It needs bounded regions and numeric features to move.")
-    factor, ratio = max(ratios.items())
-    text = (
-        f"With the features {factor:g} times as far from their mean, regions are {ratio:.2f} times as wide."
-    )
-    if ratio >= 1.2:
-        return passed(f"{text} Coverage there is still not guaranteed.")
-    return Finding(
-        Verdict.NOTE, f"{text} The model gives no warning of unfamiliar inputs, so screen for them yourself."
-    )
-
-
-def coverage_by_slice(evidence: Evidence) -> Finding:
-    """Whether any slice is covered less than chance allows for so many slices, and by five points or more."""
-    if evidence.region is None:
-        return skipped(NO_REGION)
-    if not (parts := slices(evidence)):
-        return skipped("The features offer no slices.")
-    usual = min(evidence.coverage, evidence.covered.double().mean().item())
-    for part in parts:
-        if part.p_value * len(parts) < LEVEL and part.hits / part.rows < usual - 0.05:
-            text = f"Coverage is only {part.hits / part.rows:.1%} in the {part.rows:,} rows of this slice: {part.name}."
-            if part.name.startswith("group ") and not evidence.by_group:
-                text += " calibration.mondrian=true gives each group its own guarantee."
-            return failed(text, "quantile", "mdn", "sls")
-    return passed(f"None of {len(parts)} slices falls clearly short, allowing for how many were looked at.")
-
-
 def reliability_curve(evidence: Evidence) -> tuple[Tensor, Tensor] | None:
-    """Levels, and for each target the share of rows in a law's central intervals or below predicted quantiles."""
+    """Levels, and each target's share of rows in a law's central intervals, or below the quantiles."""
     if evidence.law is not None:
         levels = torch.tensor([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95], dtype=torch.float64)
         return levels, metrics.calibration_curve((2 * evidence.pit - 1).abs(), levels)
@@ -235,11 +143,6 @@ def _plain(evidence: Evidence) -> bool:
     return not evidence.censored and "expectile" not in evidence.method
 
 
-def _flexible(evidence: Evidence) -> tuple[str, ...]:
-    counts = evidence.law is not None and evidence.law.discrete
-    return ("negative_binomial", "zero_inflated_poisson") if counts else ("mdn", "flow")
-
-
 def _losses(one: dict[str, Tensor], other: dict[str, Tensor]) -> list[str]:
     """The scores by which `one` is worse, beyond chance and by 2% (or 0.02 nats) or more."""
     gaps = {
@@ -252,6 +155,24 @@ def _losses(one: dict[str, Tensor], other: dict[str, Tensor]) -> list[str]:
         for name, gap in gaps.items()
         if above_zero(gap) < LEVEL and gap.mean() > 0.02 * (1 if name == "nll" else other[name].mean())
     ]
+
+
+def _no_spread(evidence: Evidence) -> Finding:
+    if isinstance(evidence.prediction, Point):
+        return skipped("This method predicts a single value, with no spread of its own to check.")
+    return skipped("It needs a distribution, or quantiles of targets that are fully seen.")
+
+
+def _varies_with(values: Tensor, evidence: Evidence) -> tuple[str, str] | None:
+    """A target, and a column whose fifths explain over 4% of the variance of its values, beyond chance."""
+    tests = [
+        _explained(values, equal_bins(column)) for column in torch.cat([evidence.point, evidence.x], 1).T
+    ]
+    shares, chances = (torch.stack(each) for each in zip(*tests, strict=True))
+    share, at = largest(shares.where(chances * 2 * chances.numel() < LEVEL, 0))
+    column, target = divmod(at, len(evidence.targets))
+    names = [*(f"the predicted {name}" for name in evidence.targets), *evidence.features]
+    return (evidence.targets[target], names[column]) if share > 0.04 else None
 
 
 def _explained(values: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:

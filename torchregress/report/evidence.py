@@ -15,7 +15,7 @@ from torchregress.metrics.inputs import as_point, columns, quantile
 from torchregress.predictions import Point, Prediction, Quantiles
 from torchregress.regions.base import Region
 
-DRAWS = 128
+DRAWS, SIMULATED = 128, 16_000
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Evidence:
             that much farther from the mean.
         all_rows: The `coverage_bounds` of every test row, if these `n` are only a sample.
         method: The method's name, so that it is not suggested as its own cure.
+        usable: The only methods to suggest, where the rows have a role that most would refuse.
     """
 
     x: Tensor
@@ -55,6 +56,7 @@ class Evidence:
     distant: Callable[[], dict[float, Tensor]] | None = None
     all_rows: Tensor | None = None
     method: str = ""
+    usable: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         self.x, self.y = columns(self.x), columns(self.y)
@@ -93,7 +95,7 @@ class Evidence:
 
     @cached_property
     def growth(self) -> dict[float, float]:
-        """For each factor of `distant`, the median ratio of a region's width to its width at the row itself."""
+        """For each factor of `distant`, the median of a region's width over that at the row itself."""
         ratios = {
             factor: ((far - self.log_volume[: len(far)]).nanmedian() / self.y.shape[1]).exp().item()
             for factor, far in (self.distant() if self.distant else {}).items()
@@ -104,6 +106,14 @@ class Evidence:
     def draws(self) -> Tensor:
         assert self.law is not None
         return self.law.points(DRAWS).double()
+
+    @cached_property
+    def simulated(self) -> Tensor:
+        """Random draws, (m, n, d). Unlike `draws`, they differ by row, so they pool smoothly."""
+        assert self.law is not None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return self.law.sample((math.ceil(SIMULATED / len(self.y)),)).double()
 
     @cached_property
     def quartiles(self) -> Tensor:

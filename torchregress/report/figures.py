@@ -40,7 +40,7 @@ def panels(
         axis.tick_params(color=GREY, labelcolor=INK, labelsize=8, length=3)
         for scale in (axis.xaxis, axis.yaxis):
             scale.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-            scale.get_offset_text().set_size(8)
+            scale.get_offset_text().set_fontsize(8)
         axes.append(axis)
     return figure, axes
 

@@ -3,10 +3,11 @@
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
@@ -55,6 +56,17 @@ def failed(text: str, *methods: str) -> Finding:
     return Finding(Verdict.FAIL, text, methods)
 
 
+def best_cure(findings: Mapping[str, Finding]) -> str | None:
+    """The method to try first. Checks that name a cause come before those that see its symptoms."""
+    failures = {key: each for key, each in findings.items() if each.verdict is Verdict.FAIL and each.methods}
+    causes = (
+        key
+        for key in ("counts", "modes", "dependence", "collapse", "residuals", "tails", *failures)
+        if key in failures
+    )
+    return next((failures[key].methods[0] for key in causes), None)
+
+
 def suggestion(method: str, command: Sequence[str] | None) -> str:
     """The command that tries another method on the same data, quoted for a POSIX shell.
 
@@ -67,18 +79,24 @@ def suggestion(method: str, command: Sequence[str] | None) -> str:
     return shlex.join([*(word for word in command if not _OF_THE_OLD_RUN.match(word)), f"method={method}"])
 
 
-def too_few(hits: Tensor | int, rows: Tensor | int, rate: Tensor | float) -> Tensor:
+def largest(values: Tensor) -> tuple[float, int]:
+    """The largest value, and its place among them all."""
+    return float(values.max()), int(values.argmax())
+
+
+def too_few(hits: Tensor | float, rows: Tensor | int, rate: Tensor | float) -> Tensor:
     """P(Binomial(rows, rate) ≤ hits).
 
     Example:
         >>> too_few(0, 2, 0.5).item()
         0.25
     """
-    hits, rows, rate = (torch.as_tensor(each, dtype=torch.float64).numpy() for each in (hits, rows, rate))
-    return torch.as_tensor(special.bdtr(hits, rows.astype(int), rate))
+    return torch.as_tensor(
+        special.bdtr(np.asarray(hits, float), np.asarray(rows, int), np.asarray(rate, float))
+    )
 
 
-def too_many(hits: Tensor | int, rows: Tensor | int, rate: Tensor | float) -> Tensor:
+def too_many(hits: Tensor | float, rows: Tensor | int, rate: Tensor | float) -> Tensor:
     """P(Binomial(rows, rate) ≥ hits)."""
     return too_few(rows - hits, rows, 1 - rate)
 
@@ -96,6 +114,6 @@ def number(value: Tensor | float) -> str:
         >>> number(12345.678), number(0.0123456), number(math.nan)
         ('12,346', '0.01235', '–')
     """
-    if math.isnan(value):
+    if math.isnan(value := float(value)):
         return "–"
-    return f"{float(value):,.0f}" if 1e4 <= abs(value) < 1e9 else f"{float(value):.4g}".replace("inf", "∞")
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}".replace("inf", "∞")

@@ -9,7 +9,7 @@ from torchregress.model import Model
 from torchregress.report import plots
 from torchregress.report.evidence import Evidence
 from torchregress.report.figures import embed
-from torchregress.report.findings import Finding, Verdict, number, suggestion
+from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion
 from torchregress.report.html import write_page
 from torchregress.report.regions import plot_regions
 from torchregress.report.verdicts import CHECKS, checklist
@@ -64,6 +64,7 @@ def write_report(
         evidence=evidence,
         cards=cards,
         failures=[card for card in cards if card["finding"].verdict is Verdict.FAIL],
+        cure=(cure := best_cure(findings)) and suggestion(cure, command),
         tiles=_tiles(evidence, metrics or {}),
         regions=_regions(evidence),
         figures=[(name, _text(value)) for name, value in (metrics or {}).items()],

@@ -14,27 +14,32 @@ from torchregress.report.findings import (
     Verdict,
     above_zero,
     failed,
+    largest,
     passed,
     skipped,
     too_few,
     too_many,
 )
 
+FOR_COUNTS = ("negative_binomial", "zero_inflated_poisson")
+MOST_TARGETS = 10
 ROBUST = ("huber", "tukey", "cauchy", "barron", "robust", "quantile")
 
 
 def modes(evidence: Evidence) -> Finding:
-    """Whether the residuals have a valley between two heaps, in some direction, that the model's own draws lack."""
+    """Whether the residuals have, in some direction, a valley that the model's own draws lack."""
     if evidence.censored or evidence.has_atoms or min(len(column.unique()) for column in evidence.y.T) < 20:
         return skipped("It needs targets that are continuous and fully seen.")
     seen, drawn = _projections(evidence)
     heaps, valleys = _windows(seen)
     chance = too_few(valleys, valleys + heaps, 0.5)
-    found = (chance * chance.numel() / 4 < LEVEL) & (valleys < 0.6 * heaps) & (heaps > 0.04 * len(seen))
+    # Neighbouring windows overlap so much that only every fourth counts as a test of its own.
+    tests = chance.numel() / 4
+    found = (chance * tests < LEVEL) & (valleys < 0.6 * heaps) & (heaps > 0.04 * len(seen))
     if drawn is not None:
         drawn_heaps, drawn_valleys = _windows(drawn)
         expected = (drawn_valleys + 1) / (drawn_valleys + drawn_heaps + 2)
-        found &= (expected > 0.4) & (too_few(valleys, valleys + heaps, expected) < LEVEL)
+        found &= (expected > 0.4) & (too_few(valleys, valleys + heaps, expected) * tests < LEVEL)
     if not found.any():
         return passed("The residuals show no second mode that the model misses.")
     text = "The residuals fall in two heaps, and the model puts its weight in the gap between them."
@@ -70,7 +75,7 @@ def tails(evidence: Evidence) -> Finding:
 
 
 def counts(evidence: Evidence) -> Finding:
-    """Overdispersion and excess zeros in a law for counts, or counts and zeros given to a method for neither."""
+    """Overdispersion and excess zeros under a law for counts, or either kind of target under another."""
     y, law = evidence.y, evidence.law
     if law is not None and law.discrete and not evidence.censored:
         return _dispersion(evidence)
@@ -86,40 +91,35 @@ def counts(evidence: Evidence) -> Finding:
         text = "The targets look like small counts, yet this method treats them as continuous."
         return Finding(Verdict.NOTE, text, ("poisson", "negative_binomial"))
     if y.min() == 0 and zeros > 0.05:
-        text = f"{zeros:.0%} of the targets are exactly zero and the rest positive, which this method does not model."
+        text = f"{zeros:.0%} of the targets are zero and the rest positive, which this method ignores."
         return Finding(Verdict.NOTE, text, ("tweedie",))
     return skipped("The targets are not small counts.")
 
 
 def dependence(evidence: Evidence) -> Finding:
-    """Whether two targets' errors go together more or less often than in the model's own draws."""
-    d = evidence.y.shape[1]
-    if d == 1 or evidence.law is None or evidence.has_atoms:
+    """Whether two targets' errors are correlated otherwise than in the model's own draws."""
+    if (d := min(evidence.y.shape[1], MOST_TARGETS)) == 1 or evidence.law is None or evidence.has_atoms:
         return skipped("It needs a density for several targets.")
-    first, second = torch.triu_indices(*[min(d, 10)] * 2, 1)
-    seen, drawn = (
-        (each[..., :10] - evidence.quartiles[1, :, :10]) / evidence.spread[:, :10]
-        for each in (evidence.y, evidence.draws)
-    )
-    seen, drawn = (
-        (each.tanh() / each.tanh().square().flatten(0, -2).mean(0).sqrt()) for each in (seen, drawn)
-    )
-    expected = torch.einsum("mni,mnj->nij", drawn, drawn)[:, first, second] / len(drawn)
-    gaps = seen[:, first] * seen[:, second] - expected
-    pair = int(gaps.mean(0).abs().argmax())
-    gap = gaps[:, pair].mean()
-    if gap.abs() > 0.2 and above_zero(gaps[:, pair] * gap.sign()) * 2 * len(first) < LEVEL:
-        names, stated = (
-            f"{evidence.targets[first[pair]]} and {evidence.targets[second[pair]]}",
-            expected[:, pair].mean(),
-        )
-        text = f"The errors of {names} have a correlation of {stated + gap:.2f}, where the model expects {stated:.2f}."
-        return failed(text, "mdn", "sls")
+    first, second = torch.triu_indices(d, d, 1)
+
+    def products(values: Tensor) -> Tensor:
+        # Squashed, so that no outlier decides the matter.
+        errors = ((values - evidence.quartiles[1]) / evidence.spread)[..., :d].tanh()
+        errors = errors / errors.square().mean((0, 1)).sqrt().clamp(min=1e-300)
+        return (errors[..., first] * errors[..., second]).mean(0)
+
+    seen, expected = products(evidence.y[None]), products(evidence.simulated)
+    gaps = (seen - expected) * (seen - expected).mean(0).sign()
+    gap, pair = largest(gaps.mean(0))
+    if gap > 0.2 and above_zero(gaps[:, pair]) * 2 * len(first) < LEVEL:
+        names = f"{evidence.targets[int(first[pair])]} and {evidence.targets[int(second[pair])]}"
+        text = f"The errors of {names} have a correlation of {seen[:, pair].mean():.2f}"
+        return failed(f"{text}, where the model expects {expected[:, pair].mean():.2f}.", "mdn", "sls")
     return passed("The targets' errors are correlated as the model expects.")
 
 
 def deepest_valley(evidence: Evidence) -> tuple[Tensor, Tensor | None]:
-    """The standardised residuals, and those of the model's draws, in the direction with the clearest valley."""
+    """The standardised residuals, and the model's own, in the direction with the clearest valley."""
     seen, drawn = _projections(evidence)
     heaps, valleys = _windows(seen)
     direction = too_few(valleys, valleys + heaps, 0.5).amin(1).argmin()
@@ -131,7 +131,7 @@ def _projections(evidence: Evidence) -> tuple[Tensor, Tensor | None]:
 
     The shapes are (n, directions) and (draws, directions). A mixture shows best where kurtosis is extreme.
     """
-    errors = evidence.residuals[:, :10]
+    errors = evidence.residuals[:, :MOST_TARGETS]
     d, low, high = errors.shape[1], *errors.quantile(errors.new_tensor([0.01, 0.99]), 0)
     directions, tame = torch.eye(d).double(), errors.clamp(low, high)
     if d > 1:
@@ -144,12 +144,12 @@ def _projections(evidence: Evidence) -> tuple[Tensor, Tensor | None]:
     seen = (errors @ directions - centre) / scale
     if evidence.law is None:
         return seen, None
-    drawn = ((evidence.draws - evidence.point) / evidence.spread)[:, :500, :10].flatten(0, 1)
+    drawn = ((evidence.simulated - evidence.point) / evidence.spread)[..., :MOST_TARGETS].flatten(0, 1)
     return seen, (drawn @ directions - centre) / scale
 
 
 def _windows(values: Tensor) -> tuple[Tensor, Tensor]:
-    """For sliding windows of two widths, the count in the lesser of the fullest windows on each side, and its own."""
+    """For sliding windows, the lesser of the highest counts on either side, and the window's own count."""
     cumulative = torch.stack([column.histc(64, -4, 4) for column in values.T]).cumsum(1)
     heaps, valleys = [], []
     for width in (3, 6):
@@ -161,24 +161,30 @@ def _windows(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _dispersion(evidence: Evidence) -> Finding:
-    y, law = evidence.y, evidence.law
+    y, law, (n, d) = evidence.y, evidence.law, evidence.y.shape
     assert law is not None
-    n, d = y.shape
-    ratio = ((y - law.mean).square() / law.variance.clamp(min=1e-12)).mean(0)
-    chi2, target = evidence.normal_scores.square().sum(0).max(0)
-    chances = cdf_up_to(law, torch.zeros_like(y))
-    zeros, expected = (y == 0).sum(0), chances.sum(0)
-    column = int((zeros - expected).argmax())
-    zero_text = f"{zeros[column] / n:.0%} of {evidence.targets[column]} is zero, where the model expects {expected[column] / n:.0%}."
+    squares, mean = (y - law.mean).square(), law.mean.double()
+    chi2, target = largest(evidence.normal_scores.square().sum(0))
+    ratio = (squares / law.variance.clamp(min=1e-12))[:, target].mean()
+    spread = f"{evidence.targets[target]} vary {ratio:.2f} times as much as predicted"
+    zeros = _excess_zeros(evidence, cdf_up_to(law, torch.zeros_like(y)))
+    if chi2 > 1.15 * n and special.chdtrc(n, chi2) * 2 * d < LEVEL:
+        # Overdispersion brings zeros of its own. Only those beyond a negative binomial's point to inflation.
+        alpha = ((squares - mean).sum(0) / mean.square().sum(0)).clamp(min=1e-6)
+        inflated = zeros and _excess_zeros(evidence, (1 + alpha * mean) ** (-1 / alpha))
+        text = f"The counts are overdispersed: those of {spread}. {zeros}".strip()
+        return failed(text, *(FOR_COUNTS[::-1] if inflated else FOR_COUNTS))
+    if zeros:
+        return failed(zeros, *FOR_COUNTS[::-1])
+    return passed(f"The counts of {spread}, with no excess of zeros.")
+
+
+def _excess_zeros(evidence: Evidence, chances: Tensor) -> str:
+    """A sentence on the target with too many zeros for these chances of one, (n, d), if there is any."""
+    (n, d), zeros, expected = chances.shape, (evidence.y == 0).sum(0), chances.mean(0)
+    excess, target = largest(zeros / n - expected)
     # Rows' unequal chances only narrow the count of zeros, so the binomial tail is on the safe side.
-    excess = (zeros - expected)[column] > 0.03 * n and too_many(zeros, n, expected / n)[
-        column
-    ] * 2 * d < LEVEL
-    if chi2 > 1.15 * n and special.chdtrc(n, chi2.item()) * 2 * d < LEVEL:
-        text = f"The counts of {evidence.targets[target]} are overdispersed: they vary {ratio[target]:.1f} times as much as predicted."
-        return failed(f"{text} {zero_text}" if excess else text, "negative_binomial", "zero_inflated_poisson")
-    if excess:
-        return failed(f"There are too many zeros: {zero_text}", "zero_inflated_poisson", "negative_binomial")
-    return passed(
-        f"The counts vary {ratio[target]:.2f} times as much as predicted, and show no excess of zeros."
-    )
+    if excess < 0.03 or too_many(zeros, n, expected)[target] * 2 * d >= LEVEL:
+        return ""
+    name = evidence.targets[target]
+    return f"{zeros[target] / n:.0%} of {name} is zero, where the model expects {expected[target]:.0%}."

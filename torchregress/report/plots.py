@@ -1,5 +1,7 @@
 """The checklist's plots. Each maps `Evidence` to a figure, and shows at most three targets."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from matplotlib.figure import Figure
@@ -16,7 +18,7 @@ from torchregress.report.pathologies import deepest_valley
 from torchregress.report.slices import slices
 
 WIDTH, HEIGHT, DOTS = 4.6, 2.7, 400
-BAND = {"color": GREY, "alpha": 0.25, "linewidth": 0}
+BAND: dict[str, Any] = {"color": GREY, "alpha": 0.25, "linewidth": 0}
 
 
 def plot_reliability(evidence: Evidence) -> Figure:
@@ -44,7 +46,13 @@ def plot_pit(evidence: Evidence) -> Figure:
     for values, colour in zip(evidence.pit.T[:3], COLOURS, strict=False):
         heights, edges = np.histogram(values, 10, (0, 1), density=True)
         axis.stairs(
-            heights, edges, color=colour, fill=d == 1, alpha=0.65 if d == 1 else 1, linewidth=1.5 * (d > 1)
+            heights,
+            edges,
+            color=colour,
+            fill=d == 1,
+            alpha=0.65 if d == 1 else 1,
+            linewidth=1.5 * (d > 1),
+            baseline=0 if d == 1 else None,
         )
     axis.set_ylim(0, max(2, axis.get_ylim()[1]))
     label(axis, "predicted probability below the target", "density")
@@ -97,7 +105,7 @@ def plot_out_of_distribution(evidence: Evidence) -> Figure:
     axis.axhline(1, color=GREY, linewidth=1)
     axis.plot(list(ratios), list(ratios.values()), "o-", color=BLUE, markersize=4)
     axis.set_ylim(0, max(2, axis.get_ylim()[1]))
-    label(axis, "distance from the features' mean, relative", "region width, relative")
+    label(axis, "distance from the data's mean, relative", "region width, relative")
     return figure
 
 
@@ -125,13 +133,14 @@ def plot_slices(evidence: Evidence, count: int = 8) -> Figure:
             **LITERAL,
         )
     axis.set(yticks=[], ylim=(min(count, len(parts)) - 0.4, -0.6))
-    axis.xaxis.set_major_formatter(PercentFormatter(1))
+    axis.xaxis.set_major_formatter(PercentFormatter(1, 0))
+    axis.locator_params("x", steps=[1, 2, 5, 10])
     label(axis, "coverage")
     return figure
 
 
 def plot_modes(evidence: Evidence) -> Figure:
-    """The residuals in the direction where they look most like two heaps, under those of the model's draws."""
+    """The residuals in the direction where they look most like two heaps, beside the model's own."""
     seen, drawn = deepest_valley(evidence)
     figure, (axis,) = panels(width=WIDTH, height=HEIGHT)
     edges = np.linspace(-4, 4, 33)

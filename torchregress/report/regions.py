@@ -13,7 +13,7 @@ from torch import Tensor
 from torchregress.regions.base import Region
 from torchregress.report.figures import BLUE, INK, RED, label, panels
 
-GRID, DRAWS = 64, 1500
+GRID, DRAWS = 64, 2500
 
 
 def plot_regions(
@@ -44,7 +44,8 @@ def plot_regions(
         _shadows(axes, region, low, high, whole)
     for row, axis in enumerate(axes):
         axis.plot(*y[row, :2], "o" if inside[row] else "X", color=INK if inside[row] else RED, markersize=6)
-        axis.set(xlim=(low[row, 0], high[row, 0]), ylim=(low[row, 1], high[row, 1]))
+        across, up = torch.stack([low[row, :2], high[row, :2]], 1).tolist()
+        axis.set(xlim=across, ylim=up)
         label(axis, targets[0], targets[1], "covered" if inside[row] else "missed")
     return figure
 
@@ -62,7 +63,7 @@ def _outlines(axes: list[Axes], region: Region, low: Tensor, high: Tensor, whole
     inside = region.contains(points.round() if whole else points).view(GRID, GRID, -1)
     points = points.view(GRID, GRID, -1, 2)
     for row, axis in enumerate(axes):
-        _fill(axis, *points[:, :, row].unbind(-1), gaussian_filter(inside[..., row].double(), 0.8), 0.5)
+        _fill(axis, points[:, :, row].unbind(-1), gaussian_filter(inside[..., row].double(), 0.8), 0.5)
 
 
 def _shadows(axes: list[Axes], region: Region, low: Tensor, high: Tensor, whole: bool) -> None:
@@ -74,15 +75,15 @@ def _shadows(axes: list[Axes], region: Region, low: Tensor, high: Tensor, whole:
         draws = draws + whole * (torch.rand_like(draws) - 0.5)
     for row, axis in enumerate(axes):
         limits = torch.stack([low[row, :2], high[row, :2]], 1).tolist()
-        counts, *edges = np.histogram2d(*draws[:, row, :2].T, GRID, limits)
-        density = gaussian_filter(counts, 1.6)
+        counts, edges = np.histogramdd(draws[:, row, :2].numpy(), GRID, limits)
+        density = gaussian_filter(counts, 2)
         centres = np.meshgrid(*((each[1:] + each[:-1]) / 2 for each in edges), indexing="ij")
-        _fill(axis, *centres, density, 0.2 * (density * counts).sum() / DRAWS)
+        _fill(axis, centres, density, 0.25 * (density * counts).sum() / DRAWS)
 
 
-def _fill(axis: Axes, across: ArrayLike, up: ArrayLike, height: np.ndarray, level: float) -> None:
+def _fill(axis: Axes, grid: Sequence[ArrayLike], height: np.ndarray, level: float) -> None:
     if height.max() > level:
-        filled = axis.contourf(across, up, height, [level, np.inf], colors=[(BLUE, 0.25)])
+        filled = axis.contourf(*grid, height, [level, np.inf], colors=[(BLUE, 0.25)])
         filled.set(edgecolor=BLUE, linewidth=1, antialiased=True)
 
 
@@ -95,9 +96,14 @@ def _bars(region: Region, lower: Tensor, upper: Tensor, name: str, whole: bool) 
     low, high = _frame(known[known.isfinite()].min(), known[known.isfinite()].max(), seen[0])
     # Sorted by the prediction: sorting by the target would make any model look biased at both ends.
     place = (starts[:, 0].clamp(low, high) + ends[:, 0].clamp(low, high)).argsort().argsort() + 1
-    bars = place[:, None].expand_as(starts), starts.clamp(low, high), ends.clamp(low, high)
+    across, bottoms, tops = (each.flatten() for each in (place[:, None].expand_as(starts), starts, ends))
     axis.vlines(
-        *(each.flatten() for each in bars), color=BLUE, alpha=0.35, linewidth=min(14, 400 / len(seen))
+        across,
+        bottoms.clamp(low, high),
+        tops.clamp(low, high),
+        color=BLUE,
+        alpha=0.35,
+        linewidth=min(14, 400 / len(seen)),
     )
     inside = ((starts <= upper[:, None]) & (lower[:, None] <= ends)).any(1)
     for marker, kind in (
@@ -107,6 +113,6 @@ def _bars(region: Region, lower: Tensor, upper: Tensor, name: str, whole: bool) 
     ):
         for colour, rows in ((INK, kind & inside), (RED, kind & ~inside)):
             axis.plot(place[rows], seen[rows], marker, color=colour, markersize=4.5)
-    axis.set(xticks=[], ylim=(low, high))
+    axis.set(xticks=[], ylim=(float(low), float(high)))
     label(axis, "test rows, in the order of their regions", name)
     return figure

@@ -1,0 +1,90 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+from torchregress import evaluation
+from torchregress.errors import InputError
+from torchregress.evaluation import evaluate
+from torchregress.methods import fit
+from torchregress.report import Verdict, report_model
+from torchregress.spec import compose
+from torchregress.tables import Rows
+
+QUICK = {"trainer.max_epochs": 0, "method.members": 1, "trainer.progress": False, "trainer.test_fraction": 0}
+
+
+def table(n, d=1, seed=0):
+    random = np.random.default_rng(seed)
+    x = pd.DataFrame({"size": 100 + 10 * random.normal(size=n), "town": random.choice(["Oslo", "Bern"], n)})
+    y = 0.3 * x[["size"]].to_numpy() + random.normal(size=(n, d))
+    return x.assign(age=np.where(random.random(n) < 0.1, np.nan, random.random(n))), y
+
+
+def fitted(d=1, **options):
+    return fit(compose(QUICK | {"method": "gaussian"} | options), Rows.from_arrays(*table(1500, d))).model
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fitted()
+
+
+def test_a_well_specified_fit_passes_and_scores_as_the_truth_does(model, tmp_path):
+    x, y = table(800, seed=1)
+    figures, findings = report_model(tmp_path / "report.html", model, Rows.from_arrays(x, y))
+    assert [key for key, finding in findings.items() if finding.verdict is Verdict.FAIL] == []
+    assert findings["ood"].verdict is not Verdict.SKIPPED
+    errors = y[:, 0] - 0.3 * x["size"]
+    assert figures["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), abs=0.03)
+    assert figures["nll"] == pytest.approx(-stats.norm.logpdf(errors).mean(), abs=0.03)
+    assert figures["crps"] == pytest.approx(np.pi**-0.5, abs=0.04)
+    assert figures["coverage_expected_low"] < figures["coverage"] < figures["coverage_expected_high"]
+    assert json.loads(json.dumps(figures, allow_nan=False)) == figures
+
+
+def test_several_targets_have_joint_and_marginal_figures():
+    model, rows = fitted(2), Rows.from_arrays(*table(300, 2, seed=1))
+    figures, y, (lower, upper) = evaluate(model, rows), torch.tensor(rows.y), model.interval(rows)
+    inside = (lower <= y) & (y <= upper)
+    assert figures["coverage"] == pytest.approx(model.region(rows).contains(y).double().mean())
+    assert figures["box_coverage"] == pytest.approx(inside.all(1).double().mean())
+    assert figures["marginal_coverage/y1"] == pytest.approx(inside[:, 1].double().mean())
+    assert figures["log_volume"] == pytest.approx(model.region(rows).log_volume().mean())
+    assert figures["energy_score"] == pytest.approx(np.pi**0.5 / 2, abs=0.06)
+
+
+def test_large_test_sets_are_counted_whole_but_examined_in_part(model, monkeypatch):
+    monkeypatch.setattr(evaluation, "MOST_EXAMINED", 100)
+    rows = Rows.from_arrays(*table(5000, seed=1))
+    figures = evaluate(model, rows)
+    assert (figures["n_test"], figures["n_examined"]) == (5000, 100)
+    assert figures["coverage"] == pytest.approx(
+        model.region(rows).contains(torch.tensor(rows.y)).double().mean()
+    )
+
+
+def test_censored_test_rows_give_bounds_on_coverage(model, tmp_path):
+    x, y = table(400, seed=1)
+    censored = Rows.from_arrays(x, y.clip(max=32), event=y < 32)
+    figures, findings = report_model(tmp_path / "report.html", model, censored)
+    truth = evaluate(model, Rows.from_arrays(x, y))["coverage"]
+    assert figures["coverage_at_least"] < truth <= figures["coverage_at_most"]
+    assert not {"coverage", "rmse"} & set(figures)
+    assert findings["pit"].verdict is findings["scores"].verdict is Verdict.PASS
+
+
+def test_an_uncalibrated_model_is_promised_nothing(tmp_path):
+    figures, _ = report_model(
+        tmp_path / "r.html", fitted(calibration="none"), Rows.from_arrays(*table(1, seed=1))
+    )
+    assert figures["n_calibration"] == 0
+    assert "<b>Nothing.</b>" in (tmp_path / "r.html").read_text("utf-8")
+
+
+def test_the_wrong_number_of_targets_is_refused(model):
+    with pytest.raises(InputError, match="model's 1 targets"):
+        evaluate(model, Rows.from_arrays(*table(30, 2)))
