@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 
 _LEAST_STEPS = 20
@@ -26,8 +29,32 @@ def capped(batch: Batch, limit: int) -> Batch:
     )
 
 
-class Batches:
-    """Shuffled minibatches that depend on nothing but the seed and the epoch.
+class Epochs:
+    """Minibatches that depend on nothing but the seed and the epoch, so that all processes see the same."""
+
+    def __init__(self, n: int, batch_size: int, seed: int) -> None:
+        self.n, self.seed, self.epoch = n, seed, 0
+        self.steps = math.ceil(n / batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed * 1_000_003 + self.epoch)
+
+    def to(self, device: torch.device) -> Self:
+        """Have batches made on a device, where that is quicker than sending each one there."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        raise NotImplementedError
+
+
+class Batches(Epochs):
+    """Shuffled minibatches of rows that are in memory.
 
     An epoch is one pass over the rows, or on a small table as many passes as make 20 steps.
 
@@ -37,23 +64,63 @@ class Batches:
     """
 
     def __init__(self, rows: Batch, batch_size: int, seed: int = 0) -> None:
-        self.rows, self.seed, self.epoch = rows, seed, 0
-        self.steps = math.ceil(len(rows["x"]) / batch_size)
-        self.passes = math.ceil(_LEAST_STEPS / self.steps)
+        super().__init__(len(rows["x"]), batch_size, seed)
+        self.rows, self.passes = rows, math.ceil(_LEAST_STEPS / self.steps)
 
     @property
-    def sampler(self) -> "Batches":
+    def sampler(self) -> Self:
         """Lightning announces each epoch to a loader's sampler."""
         return self
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    def to(self, device: torch.device) -> Self:
+        """Keep the rows on the device, if they take less than half of its free memory."""
+        size = sum(value.nbytes for value in self.rows.values())
+        if device.type != "cuda" or 2 * size < torch.cuda.mem_get_info(device)[0]:
+            self.rows = {name: value.to(device) for name, value in self.rows.items()}
+        return self
 
     def __len__(self) -> int:
         return self.passes * self.steps
 
     def __iter__(self) -> Iterator[Batch]:
-        x, generator = self.rows["x"], torch.Generator().manual_seed(self.seed * 1_000_003 + self.epoch)
+        device, generator = self.rows["x"].device, self.generator()
         for _ in range(self.passes):
-            for rows in torch.randperm(len(x), generator=generator).to(x.device).tensor_split(self.steps):
+            order = torch.randperm(self.n, generator=generator).to(device, non_blocking=True)
+            for rows in order.tensor_split(self.steps):
                 yield {name: value.index_select(0, rows) for name, value in self.rows.items()}
+
+
+class Feed:
+    """One process's slice of each batch, from wherever a checkpoint left the epoch.
+
+    No row is repeated to even out the slices. Their shares are scaled instead, so that the mean of the
+    processes' gradients is the gradient of the whole batch.
+    """
+
+    def __init__(self, batches: Epochs, rank: int = 0, size: int = 1) -> None:
+        if size > 1 and (rows := batches.n // batches.steps) < 2 * size:
+            raise InputError(
+                f"A batch of {rows} rows is too small to share among {size} processes. "
+                "Raise trainer.batch_size, or lower trainer.devices."
+            )
+        self.sampler, self.rank, self.size = batches, rank, size
+        self.served = self.skip = 0
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        skip, self.skip = self.skip, 0
+        for index, batch in enumerate(islice(self.sampler, skip, None), skip):
+            self.served = index + 1
+            yield batch if self.size == 1 else self._slice(batch)
+
+    def _slice(self, batch: Batch) -> Batch:
+        own = take(batch, slice(self.rank, None, self.size))
+        return own | {"share": own["share"] * (self.size * len(own["x"]) / len(batch["x"]))}
+
+    def state_dict(self) -> dict[str, int]:
+        return {"served": self.served}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.skip = state["served"]

@@ -3,19 +3,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from threading import RLock
 from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from torchregress.data import RegressionDataModule
+from torchregress.data.streaming import Remainder
+from torchregress.methods import ranks
+from torchregress.methods.devices import placement, shared
 from torchregress.methods.network import fit_network
-from torchregress.methods.training import train
+from torchregress.methods.training import Stages, Train
 from torchregress.methods.window import fit_window
 from torchregress.model import Model
 from torchregress.spec import Spec
 from torchregress.tables import Rows
+
+_TURN = RLock()
+"""Threads share torch's generator, so their fits take turns to stay reproducible."""
 
 
 @dataclass
@@ -27,27 +33,42 @@ class Fit:
     facts: dict[str, Any]
 
 
-def fit(spec: Spec, rows: Rows) -> Fit:
-    """Split the rows, train the spec's method and calibrate it. The global random state is left alone."""
-    with _reproducible(spec):
-        data = RegressionDataModule(rows, spec)
-        run = partial(train, settings=spec["trainer"])
-        model, facts = fit_network(spec, data, run)
+def fit(spec: Spec, rows: Rows, train: Train | None = None, rest: Remainder | None = None) -> Fit:
+    """Split the rows, train the spec's method and calibrate it. The global random state is left alone.
+
+    With `trainer.devices` above 1, every process calls this with the same rows, and gets the same model.
+
+    Args:
+        train: What runs each stage, by default `Stages`.
+        rest: More rows to train on, where `rows` are a sample of a table too large for memory.
+    """
+    placement(spec["trainer"])
+    with _TURN, _reproducible(spec):
+        data, train = RegressionDataModule(rows, spec, rest), train or Stages(spec)
+        model, facts = fit_network(spec, data, train)
         if model.window is not None:
-            facts |= fit_window(model, data, run)
+            facts |= fit_window(model, data, train)
         if len(data.calibration):
             model.calibrate(data.calibration)
+        if shared(spec["trainer"]):
+            # Each process has scored every row once, but unlike processors may round differently.
+            state, facts = ranks.from_first((model.state_dict(), facts))
+            model.load_state_dict(state)
     return Fit(model, data, facts)
 
 
 @contextmanager
 def _reproducible(spec: Spec) -> Iterator[None]:
-    threads = torch.get_num_threads()
+    before, threads = torch.get_num_threads(), spec["trainer"]["threads"]
     try:
-        with torch.random.fork_rng(devices=[]), threadpool_limits(spec["trainer"]["threads"]):
-            with torch.inference_mode(False), torch.enable_grad():
-                torch.set_num_threads(spec["trainer"]["threads"])
-                torch.default_generator.manual_seed(spec["seed"])
-                yield
+        with (
+            torch.random.fork_rng(devices=[]),
+            threadpool_limits(threads),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            torch.set_num_threads(threads)
+            torch.default_generator.manual_seed(spec["seed"])
+            yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(before)

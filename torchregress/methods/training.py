@@ -1,58 +1,148 @@
-"""One run of Lightning's Trainer."""
+"""The stages of a fit, each one run of Lightning's Trainer."""
 
 import logging
+import signal
+import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from tqdm import tqdm
 
-from torchregress.data import Batches
-from torchregress.methods.module import RegressionModule
+from torchregress.data.batches import Epochs, Feed
+from torchregress.methods.devices import placement
 from torchregress.spec import Spec
 
-
-Train = Callable[[str, RegressionModule, Batches, int, list[Callback]], None]
+Train = Callable[[str, LightningModule, Epochs, int, list[Callback]], None]
 """Runs one named stage of a fit for a number of epochs."""
 
 
-def train(
-    stage: str,
-    module: RegressionModule,
-    batches: Batches,
-    epochs: int,
-    callbacks: list[Callback],
-    settings: Spec,
-) -> None:
-    """Train on the devices that the spec's `trainer` settings name, and end on the CPU, in evaluation mode."""
-    with _quiet():
+class Stages:
+    """Trains on the devices that a spec names, and ends on the CPU, in evaluation mode.
+
+    It writes no file and handles no signal. A subclass that does so overrides `run`.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.seed, self.settings, self.count = spec["seed"], spec["trainer"], 0
+
+    def __call__(
+        self, stage: str, module: LightningModule, batches: Epochs, epochs: int, callbacks: list[Callback]
+    ) -> None:
+        # What follows a stage must not depend on whether it was trained or read from a checkpoint.
+        with torch.random.fork_rng(devices=[]), _quiet():
+            self.run(stage, module.train(), batches, epochs, callbacks)
+        module.eval()
+        self.count += 1
+
+    def run(
+        self, stage: str, module: LightningModule, batches: Epochs, epochs: int, callbacks: list[Callback]
+    ) -> None:
+        self.fit(self.trainer(stage, epochs, callbacks), module, batches)
+
+    def trainer(self, stage: str, epochs: int, callbacks: list[Callback], **options: Any) -> Trainer:
+        own: list[Callback] = [_InStep(f"{self.seed} {self.count}")]
+        own += [_Bar(stage)] if self.settings["progress"] else []
         trainer = Trainer(
-            accelerator=settings["accelerator"],
-            devices=settings["devices"],
-            precision=settings["precision"],
             max_epochs=epochs,
-            callbacks=callbacks + ([TQDMProgressBar(refresh_rate=20)] if settings["progress"] else []),
-            enable_progress_bar=settings["progress"],
+            callbacks=[*callbacks, *own],
+            enable_progress_bar=False,
             limit_val_batches=0,
             logger=False,
-            enable_checkpointing=False,
             enable_model_summary=False,
+            use_distributed_sampler=False,
+            **{"enable_checkpointing": False} | placement(self.settings) | options,
         )
-        batches.rows = {name: value.to(trainer.strategy.root_device) for name, value in batches.rows.items()}
-        trainer.fit(module.train(), batches)
-    module.eval()
+        # Lightning has no option for this. Its handler would turn SIGTERM into an exit with status 0.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        return trainer
+
+    def fit(self, trainer: Trainer, module: LightningModule, batches: Epochs, **options: Any) -> None:
+        device = trainer.strategy.root_device
+        feed = Feed(batches.to(device), trainer.global_rank, trainer.world_size)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), _interruptible():
+            trainer.fit(module, feed, **options)
+
+
+class _InStep(Callback):
+    """Seeds each step from its number, so that a resumed fit draws the same noise, and stops all ranks at once."""
+
+    def __init__(self, key: str) -> None:
+        self.seed = zlib.crc32(key.encode())
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        seed = self.seed + trainer.global_step * trainer.world_size + trainer.global_rank
+        torch.default_generator.manual_seed(seed)
+        if module.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.should_stop = trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False)
+
+
+class _Bar(Callback):
+    """One bar over all the steps of a stage."""
+
+    def __init__(self, stage: str) -> None:
+        self.stage = stage
+        self.bar: Any = None
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.bar = tqdm(
+            desc=self.stage,
+            total=trainer.estimated_stepping_batches,
+            initial=trainer.global_step,
+            unit="step",
+            # Each redrawing is a line in a log file.
+            mininterval=0.1 if sys.stderr.isatty() else 30,
+            maxinterval=30,
+            disable=not trainer.is_global_zero,
+            leave=not sys.stderr.isatty(),
+        )
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.bar.update()
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        self.bar.set_postfix(figures, refresh=False)
+
+    def on_train_end(self, *_: Any) -> None:
+        self.bar.close()
+
+    def on_exception(self, *_: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Lightning answers Ctrl-C by ignoring it from then on, and exiting. A caller expects the exception."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, handler)
+        raise stop.__context__ from None
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Lightning's notes on devices and loaders are about choices that the user did not make."""
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
     try:
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"lightning\.")
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

@@ -1,0 +1,104 @@
+"""A Parquet file too large for memory: a random sample of its rows, and the rest in batches.
+
+The sample is split as any table is, and gives the encoder, the linear start and the rows that validate,
+calibrate and test. The rest only train.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from torchregress.errors import InputError
+from torchregress.tables import Roles, Rows, Split, read_batches
+from torchregress.tables.reading import PARQUET, column_names
+
+CELLS_IN_MEMORY = 25_000_000
+"""By default a file with more cells is streamed."""
+
+_MOST_SAMPLED = 200_000
+_CELLS_AT_ONCE = 1_000_000
+
+
+@dataclass
+class Remainder:
+    """The rows of a file that are not in its sample.
+
+    Attributes:
+        sampled: The positions of the sample's rows in the file.
+        example: One row of the file that has its targets.
+        scratch: The folder that holds the encoded rows, by default the system's temporary one.
+    """
+
+    path: Path
+    roles: Roles
+    sampled: np.ndarray
+    example: pd.DataFrame
+    scratch: Path | None = None
+
+    def trainable(self, sample: Rows, split: Split) -> Iterator[tuple[Rows, np.ndarray]]:
+        """The rows that may train, and their folds, so that the sample's split holds for the whole file.
+
+        A row stays with its group, is not later than the sample's training rows, and has one of their
+        labels in the split column.
+        """
+        fold = np.full(len(sample), -2)
+        fold[split.train] = split.fold
+        plain = sample[fold == -1] if (fold == -1).any() else sample[split.train]
+        groups = None if sample.group is None else pd.Series(fold).groupby(sample.group).first()
+        for rows in self._rows():
+            folds = np.full(len(rows), -1)
+            if groups is not None:
+                folds = groups.reindex(rows.group, fill_value=-1).to_numpy()
+            allowed = folds != -2
+            if rows.time is not None and plain.time is not None:
+                allowed &= rows.time <= plain.time.max()
+            if rows.split is not None and plain.split is not None:
+                allowed &= pd.Series(rows.split).isin(pd.unique(plain.split)).to_numpy()
+            if allowed.any():
+                yield rows[allowed], folds[allowed]
+
+    def _rows(self) -> Iterator[Rows]:
+        for frame in _frames(self.path, self.roles):
+            frame = frame[~_among(frame, self.sampled)]
+            # With the example in front, a stretch of the file that has no targets is not an error.
+            yield self.roles.select(pd.concat([self.example, frame]))[1:]
+
+
+def read_rows(
+    path: str | os.PathLike[str], roles: Roles, limit: int | None = None, seed: int = 0
+) -> tuple[Rows, Remainder | None]:
+    """All of a table's rows, or a sample and the remainder if it is a Parquet file of more than `limit`."""
+    path = Path(path)
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise InputError(f"trainer.rows_in_memory must be a whole number of at least 1, not {limit!r}.")
+    if path.suffix.lower() not in PARQUET:
+        return roles.read(path), None
+    import pyarrow.parquet as pq
+
+    width = len(column_names(path))
+    limit = limit or CELLS_IN_MEMORY // width
+    with path.open("rb") as file:
+        n = pq.read_metadata(file).num_rows
+    if n <= limit:
+        return roles.read(path), None
+    sampled = np.sort(np.random.default_rng(seed).choice(n, min(limit, _MOST_SAMPLED), replace=False))
+    table = pd.concat([frame[_among(frame, sampled)] for frame in _frames(path, roles)])
+    rows = roles.select(table)
+    rows.notes.append(
+        f"The file's {n:,} rows are read in batches. The rows that validate, calibrate and test come from a "
+        f"random {len(sampled):,} of them."
+    )
+    return rows, Remainder(path, roles, sampled, table.loc[rows.features.index[:1]])
+
+
+def _frames(path: Path, roles: Roles) -> Iterator[pd.DataFrame]:
+    return read_batches(path, max(_CELLS_AT_ONCE // len(column_names(path)), 1), text=roles.verbatim)
+
+
+def _among(frame: pd.DataFrame, sampled: np.ndarray) -> np.ndarray:
+    first, last = np.searchsorted(sampled, [frame.index[0], frame.index[-1] + 1])
+    return np.isin(frame.index, sampled[first:last])
