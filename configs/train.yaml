@@ -14,6 +14,8 @@ seed: 0
 coverage: 0.9
 point: mean  # or median, mode
 output_dir: null  # by default a new folder under outputs/
+resume: null  # the folder of an interrupted run
+objective: log_volume  # the key of metrics.json that a sweeper optimises
 
 method:
   members: 4
@@ -35,8 +37,14 @@ trainer:
   folds: 4  # members validate on different rows, so that the ensemble trains on all of them
   test_fraction: 0.2
   progress: true
+  logger: csv  # or null, or {_target_: a Lightning logger, and its arguments}
+  checkpoint_seconds: 10
+  rows_in_memory: null  # a longer Parquet file is read in batches; by default 25 million cells' worth
 
 hydra:
   output_subdir: null
   run:
     dir: .  # a run makes its own folder, once its settings are known to be good
+  sweep:
+    dir: multirun
+    subdir: .  # a job's folder is named by its settings, so that a second sweep finds it

@@ -76,7 +76,9 @@ class SpilledBatches(Epochs):
         starts = torch.randperm(math.ceil(self.n / _BLOCK_ROWS), generator=generator) * _BLOCK_ROWS
         left, step = torch.empty(0, width), 0
         for some in starts.split(max(_POOL_BYTES // (4 * width * _BLOCK_ROWS), 1)):
-            pool = torch.cat([left, *(self.spill.read(start, start + _BLOCK_ROWS) for start in some.tolist())])
+            pool = torch.cat(
+                [left, *(self.spill.read(start, start + _BLOCK_ROWS) for start in some.tolist())]
+            )
             pool = pool[torch.randperm(len(pool), generator=generator)]
             rows = self.spill.batch(pool)
             rows, used = {name: value.to(self.device, non_blocking=True) for name, value in rows.items()}, 0

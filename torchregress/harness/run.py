@@ -1,29 +1,106 @@
 """One run: fit, test, write the folder, and say how it went."""
 
 import time
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from torchregress.evaluation import evaluate
-from torchregress.harness.folders import run_folder, write_config, write_json
-from torchregress.harness.sources import load_rows
-from torchregress.methods import fit
+from torchregress.data import RegressionDataModule
+from torchregress.harness.checkpoints import SavedStages
+from torchregress.harness.folders import CHECKPOINT, write_json
+from torchregress.harness.logs import Log, logging_to
+from torchregress.harness.processes import leading
+from torchregress.harness.sources import open_rows
+from torchregress.harness.summary import summary
+from torchregress.methods import Fit, ranks
+from torchregress.methods.fitting import fit, reproducible
+from torchregress.model import Model
+from torchregress.report import report_model
 from torchregress.spec import Spec
 from torchregress.storage import save_model
-from torchregress.tables import write_batches
+from torchregress.tables import Rows, write_batches
+
+_COLUMNS_SHOWN = 40
+_ROWS_AT_ONCE = 20_000
 
 
-def run(spec: Spec) -> float | None:
-    """Returns the mean log-volume of the test rows' regions, for a sweeper to minimise."""
-    folder, rows = run_folder(spec), load_rows(spec["dataset"], spec["seed"])
+def run(spec: Spec, folder: Path, brief: bool = False) -> dict[str, Any]:
+    """Fill a claimed folder, going on from its checkpoint if it has one, and return the metrics.
+
+    Args:
+        brief: Whether to print nothing, as in a sweep.
+    """
+    with logging_to(folder, spec) as log:
+        with leading(spec, follow):
+            ranks.from_first((spec, folder))
+            fitted, notes = _fit(spec, folder, log, brief)
+            save_model(fitted.model, folder / "model.pt")
+            predictions = _predictions(fitted)
+        model, test = fitted.model, fitted.data.test
+        command = ["torchregress", "train", *spec["provenance"]["overrides"]]
+        metrics, findings = {"n_calibration": len(fitted.data.calibration), "n_test": 0}, None
+        if len(test):
+            write_batches(folder / "predictions.csv", predictions)
+            with reproducible(spec):
+                metrics, findings = report_model(folder / "report.html", model, test, command, notes)
+        metrics = fitted.facts | metrics | {"n_train": fitted.data.n_training}
+        log.send(metrics)
+    # Written last, so that it marks a finished run.
+    write_json(folder / "metrics.json", metrics)
+    (folder / CHECKPOINT).unlink()
+    if not brief:
+        print(f"\n{summary(metrics, findings, command)}\n{'Results':<11}{folder}")
+    return metrics
+
+
+def follow() -> None:
+    """The part of a run that falls to each process but the first."""
+    spec, folder = ranks.from_first(({}, Path()))
+    _predictions(_fit(spec, folder, None, brief=True)[0])
+
+
+def _fit(spec: Spec, folder: Path, log: Log | None, brief: bool) -> tuple[Fit, list[str]]:
+    settings = {key: value for key, value in spec.items() if key != "provenance"}
+    settings["trainer"] = spec["trainer"] | {"progress": spec["trainer"]["progress"] and not brief}
+    stages = SavedStages(settings, folder if log else None, log)
+    rows, rest = open_rows(spec)
+    if rest is not None and folder.is_dir():
+        # The system's temporary folder is often small, or itself in memory.
+        rest.scratch = folder
     started = time.perf_counter()
-    fitted = fit(spec, rows)
-    facts = fitted.facts | {"fit_seconds": time.perf_counter() - started}
-    model, test = fitted.model, fitted.data.test
-    write_config(folder, spec)
-    save_model(model, folder / "model.pt")
-    metrics = facts | evaluate(model, test)
+    with reproducible(spec):
+        data = RegressionDataModule(rows, settings, rest)
+    notes = [*rows.notes, *data.split.notes]
+    del rows
+    if not brief:
+        print(*_readings(data), *notes, sep="\n", flush=True)
+    fitted = fit(settings, data, stages)
+    fitted.facts["fit_seconds"] = time.perf_counter() - started
+    return fitted, notes
+
+
+def _readings(data: RegressionDataModule) -> list[str]:
+    """How each column was read. A long list keeps the columns that are not plain numbers."""
+    lines = data.encoder.describe()
+    if len(lines) > _COLUMNS_SHOWN or "design" in data.spec["dataset"]:
+        odd = [line for line in lines if not line.endswith(": number")]
+        lines = odd + [f"{len(lines) - len(odd)} columns of numbers"] * (len(odd) < len(lines))
+    return [f"{'' if index else 'Features':<11}{line}" for index, line in enumerate(lines)]
+
+
+def _predictions(fitted: Fit) -> list[pd.DataFrame]:
+    """The test rows' predictions in pieces, each row made by one process."""
+    test = fitted.data.test
+    own = np.array_split(np.arange(len(test)), ranks.size())[ranks.rank()]
+    with reproducible(fitted.model.spec):
+        pieces = [own[start : start + _ROWS_AT_ONCE] for start in range(0, len(own), _ROWS_AT_ONCE)]
+        frames = [prediction_table(fitted.model, test[piece]) for piece in pieces]
+    return [frame for each in ranks.from_all(frames) for frame in each]
+
+
+def prediction_table(model: Model, test: Rows) -> pd.DataFrame:
     columns = dict(
         zip(("prediction", "lower", "upper"), (model.point(test), *model.interval(test)), strict=True)
     )
@@ -32,13 +109,4 @@ def run(spec: Spec) -> float | None:
         for j, name in enumerate(model.targets)
         for kind, values in columns.items()
     }
-    write_batches(
-        folder / "predictions.csv", [pd.concat([test.ids, pd.DataFrame(table, test.ids.index)], axis=1)]
-    )
-    write_json(folder / "metrics.json", metrics)
-    print(summary(metrics), f"Results are in {folder}", sep="\n")
-    return metrics.get("log_volume")
-
-
-def summary(metrics: dict[str, Any]) -> str:
-    return "\n".join(f"{name}: {value}" for name, value in metrics.items())
+    return pd.concat([test.ids, pd.DataFrame(table, test.ids.index)], axis=1)

@@ -1,24 +1,36 @@
 """The rows that a `dataset` config describes."""
 
+from torchregress.data.streaming import Remainder, read_rows
 from torchregress.designs import Design
-from torchregress.errors import InputError
+from torchregress.errors import InputError, unknown
 from torchregress.model import construct
 from torchregress.spec import Spec
 from torchregress.tables import Roles, Rows
 
 
 def load_rows(dataset: Spec, seed: int) -> Rows:
-    """Read the table, or draw from the design."""
+    """Read the whole table, or draw from the design."""
+    return design(dataset).rows(seed) if "design" in dataset else _roles(dataset).read(str(dataset["path"]))
+
+
+def open_rows(spec: Spec) -> tuple[Rows, Remainder | None]:
+    """Like `load_rows`, but of a Parquet file too large for memory, a sample and the remainder."""
+    dataset, seed = spec["dataset"], spec["seed"]
     if "design" in dataset:
-        return design(dataset).rows(seed)
-    if dataset["path"] is None:
-        raise InputError("Say which file to read, as in dataset.path=houses.csv.")
-    return Roles(**{role: names for role, names in dataset.items() if role not in ("name", "path")}).read(
-        str(dataset["path"])
-    )
+        return load_rows(dataset, seed), None
+    return read_rows(str(dataset["path"]), _roles(dataset), spec["trainer"]["rows_in_memory"], seed)
 
 
 def design(dataset: Spec) -> Design:
     """The design of a synthetic data set."""
     arguments = {key: value for key, value in dataset.items() if key != "design"}
     return construct("design", Design.registry, arguments | {"name": dataset["design"]}, {})
+
+
+def _roles(dataset: Spec) -> Roles:
+    if dataset["path"] is None:
+        raise InputError("Say which file to read, as in dataset.path=houses.csv.")
+    roles = {role: names for role, names in dataset.items() if role not in ("name", "path")}
+    for role in roles.keys() - vars(Roles()).keys():
+        raise unknown("role", role, vars(Roles()))
+    return Roles(**roles)

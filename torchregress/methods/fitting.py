@@ -10,7 +10,6 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from torchregress.data import RegressionDataModule
-from torchregress.data.streaming import Remainder
 from torchregress.methods import ranks
 from torchregress.methods.devices import placement, shared
 from torchregress.methods.network import fit_network
@@ -33,18 +32,19 @@ class Fit:
     facts: dict[str, Any]
 
 
-def fit(spec: Spec, rows: Rows, train: Train | None = None, rest: Remainder | None = None) -> Fit:
+def fit(spec: Spec, rows: Rows | RegressionDataModule, train: Train | None = None) -> Fit:
     """Split the rows, train the spec's method and calibrate it. The global random state is left alone.
 
     With `trainer.devices` above 1, every process calls this with the same rows, and gets the same model.
 
     Args:
+        rows: The rows, or the data module that has split them.
         train: What runs each stage, by default `Stages`.
-        rest: More rows to train on, where `rows` are a sample of a table too large for memory.
     """
     placement(spec["trainer"])
-    with _TURN, _reproducible(spec):
-        data, train = RegressionDataModule(rows, spec, rest), train or Stages(spec)
+    with reproducible(spec):
+        data = RegressionDataModule(rows, spec) if isinstance(rows, Rows) else rows
+        train = train or Stages(spec)
         model, facts = fit_network(spec, data, train)
         if model.window is not None:
             facts |= fit_window(model, data, train)
@@ -58,17 +58,15 @@ def fit(spec: Spec, rows: Rows, train: Train | None = None, rest: Remainder | No
 
 
 @contextmanager
-def _reproducible(spec: Spec) -> Iterator[None]:
-    before, threads = torch.get_num_threads(), spec["trainer"]["threads"]
-    try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            threadpool_limits(threads),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
-            torch.set_num_threads(threads)
-            torch.default_generator.manual_seed(spec["seed"])
-            yield
-    finally:
-        torch.set_num_threads(before)
+def reproducible(spec: Spec) -> Iterator[None]:
+    """Work with the spec's seed and number of threads, and put the caller's back afterwards."""
+    threads = spec["trainer"]["threads"]
+    with _TURN, torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        before = torch.get_num_threads()
+        try:
+            with threadpool_limits(threads):
+                torch.set_num_threads(threads)
+                torch.default_generator.manual_seed(spec["seed"])
+                yield
+        finally:
+            torch.set_num_threads(before)
