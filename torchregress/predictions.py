@@ -48,7 +48,7 @@ Prediction = Law | Quantiles | Point
 
 
 def in_units(prediction: Prediction, units: Units) -> Prediction:
-    """A prediction in the user's units and float64. A scale is stretched by the map's slope at the prediction.
+    """A prediction in the user's units and float64. A scale is stretched by the map's local slope.
 
     Example:
         >>> units = Units(1)
@@ -63,9 +63,10 @@ def in_units(prediction: Prediction, units: Units) -> Prediction:
         units.decode(torch.as_tensor(end).to(units.centre)) for end in (prediction.low, prediction.high)
     )
     if isinstance(prediction, Point):
-        middle, moved = prediction.value, {"value": units.decode(prediction.value)}
+        middle, prediction = prediction.value, replace(prediction, value=units.decode(prediction.value))
     else:
-        middle, moved = prediction.values.mean(1), {"values": units.decode(prediction.values)}
-    return replace(
-        prediction, **moved, scale=prediction.scale * units.log_slope(middle).exp(), low=low, high=high
-    )
+        middle, prediction = (
+            prediction.values.mean(1),
+            replace(prediction, values=units.decode(prediction.values)),
+        )
+    return replace(prediction, scale=prediction.scale * units.log_slope(middle).exp(), low=low, high=high)

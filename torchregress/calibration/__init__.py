@@ -4,6 +4,7 @@ from torchregress.calibration.base import Calibrator, UnboundedWarning
 from torchregress.calibration.density import CTI, EllipsoidConformal
 from torchregress.calibration.intervals import CQR, JointBox, SplitConformal
 from torchregress.calibration.quantile import conformal_quantile, conformal_rank, rows_needed
+from torchregress.calibration.recalibration import PITRecalibration, VarianceScaling
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.calibration.sls import SLSConformal
 
@@ -14,9 +15,11 @@ __all__ = [
     "DensityRatio",
     "EllipsoidConformal",
     "JointBox",
+    "PITRecalibration",
     "SLSConformal",
     "SplitConformal",
     "UnboundedWarning",
+    "VarianceScaling",
     "conformal_quantile",
     "conformal_rank",
     "effective_sample_size",

@@ -33,18 +33,19 @@ class Faces:
 class Band(Calibrator):
     """The score maxⱼ max((lowerⱼ - yⱼ) / downⱼ, (yⱼ - upperⱼ) / upⱼ), for a subclass that defines `faces`.
 
-    A censored row takes its worst score. Nothing is known beyond the least value at which a row was censored
-    from the right, so an upper bound that reaches it becomes infinite, and the lower bound stays finite and
-    valid. Left censoring mirrors this. Censored rows that are rarer than alpha / 4 simply count as misses.
+    A censored row takes its worst score. No upper bound can be vouched for beyond the least value at which a
+    row was censored from the right, so one that reaches it becomes infinite. No lower bound can be beyond the
+    greatest such value, so it stops there. Left censoring mirrors this. Censored rows that are rarer than
+    alpha / 4 simply count as misses.
 
     Args:
         normalize_fn: Maps (y_pred, x) to a difficulty for each row, (n,), which multiplies the correction.
 
     Attributes:
-        floor, ceiling: For each target, where censoring begins. They are None without censoring.
+        censoring: The least and the greatest limit of left censoring, then those of right censoring, (4, d).
     """
 
-    _saved = (*Calibrator._saved, "floor", "ceiling")
+    _saved = (*Calibrator._saved, "censoring", "_normalized")
 
     def __init__(self, alpha: float = 0.1, normalize_fn: Callable[[Any, Any], Tensor] | None = None) -> None:
         super().__init__(alpha)
@@ -55,61 +56,67 @@ class Band(Calibrator):
 
     def reset(self) -> None:
         super().reset()
-        self.floor: list[float] | None = None
-        self.ceiling: list[float] | None = None
+        self.censoring: list[list[float]] | None = None
+        self._normalized: bool | None = None
 
     def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
         return self._worst(y_pred, target, target, x)
 
     def censored_score(self, y_pred: Any, lower: Tensor, upper: Tensor, x: Tensor | None) -> Tensor:
         low, high = _support(y_pred, lower)
-        censored = lower < upper
-        self.floor = [-end for end in self._onset(-upper, censored & (lower <= low))]
-        self.ceiling = self._onset(lower, censored & (upper >= high))
-        if any(floor >= ceiling for floor, ceiling in zip(self.floor, self.ceiling, strict=True)):
+        left, right = (lower < upper) & (lower <= low), (lower < upper) & (upper >= high)
+        limits = torch.cat([-self._span(-upper, left).flip(0), self._span(lower, right)])
+        self.censoring = limits.tolist()
+        if (limits[1] >= limits[2]).any():
             message = "Left and right censoring overlap, so most intervals are unbounded on both sides."
             warnings.warn(message, UnboundedWarning, stacklevel=2)
         return self._worst(y_pred, lower.maximum(low), upper.minimum(high), x)
 
     def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Box:
         lower, upper, down, up, dtype = self._faces(y_pred, x)
-        (low, high), (floor, ceiling) = _support(y_pred, lower), self.limits(lower)
+        (low, high), (bottom, floor, ceiling, top) = _support(y_pred, lower), self.limits(lower)
         # A negative threshold shrinks the box no further than to a point.
         least = ((lower.maximum(low) - upper.minimum(high)) / (down + up)).nan_to_num(neginf=-1e100)
         threshold = threshold.to(lower)[:, None].maximum(least)
         lower, upper = -_advance(-lower, down * threshold), _advance(upper, up * threshold)
-        lower, upper = (
-            lower.minimum(ceiling).where(lower > floor, low),
-            upper.maximum(floor).where(upper < ceiling, high),
-        )
-        lower, upper = lower.clamp(low, high), upper.clamp(low, high)
+        lower, upper = lower.minimum(top).clamp(low, high), upper.maximum(bottom).clamp(low, high)
         lower, upper = lower.minimum(upper), upper.maximum(lower)
+        lower, upper = low.where(lower <= floor, lower), high.where(upper >= ceiling, upper)
         discrete = getattr(y_pred, "discrete", False)
         if discrete:
             nearest, empty = ((lower + upper) / 2).round(), lower.ceil() > upper
             lower, upper = nearest.where(empty, lower.ceil()), nearest.where(empty, upper.floor())
         return Box(lower.to(dtype), upper.to(dtype), discrete)
 
-    def limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """`floor` and `ceiling` as tensors, infinite where there is no censoring."""
-        return like.new_tensor(self.floor or -math.inf), like.new_tensor(self.ceiling or math.inf)
+    def limits(self, like: Tensor) -> Tensor:
+        """`censoring` as a tensor whose first axis has 4 entries, infinite where there is none."""
+        return like.new_tensor(self.censoring or [-math.inf, -math.inf, math.inf, math.inf])
 
-    def _onset(self, ends: Tensor, censored: Tensor) -> list[float]:
+    def _span(self, ends: Tensor, censored: Tensor) -> Tensor:
+        """The least and the greatest value at which each target was censored, or +∞ if that was rare."""
         common = censored.double().mean(0) > self.aim / 4
-        return ends.where(censored & common, math.inf).amin(0).tolist()
+        span = ends.where(censored, math.inf).amin(0), ends.where(censored, -math.inf).amax(0)
+        return torch.stack(span).double().where(common, math.inf)
 
     def _worst(self, y_pred: Any, least: Tensor, most: Tensor, x: Tensor | None) -> Tensor:
         lower, upper, down, up, _ = self._faces(y_pred, x)
         inputs.require_shape("target", least, lower.shape)
-        if self.floor is not None:
-            floor, ceiling = self.limits(lower)
-            least, most = least.to(lower).clamp(floor, ceiling), most.to(lower).clamp(floor, ceiling)
-            below = ((lower - least) / down).masked_fill(lower.isneginf(), -math.inf)
-            return below.maximum(((most - upper) / up).masked_fill(upper.isposinf(), -math.inf)).amax(-1)
-        return torch.maximum((lower - least.to(lower)) / down, (most.to(lower) - upper) / up).amax(-1)
+        (bottom, floor, ceiling, top), least, most = self.limits(lower), least.to(lower), most.to(lower)
+        below = ((lower - least.maximum(floor)) / down).masked_fill(
+            lower.isneginf() | (least >= top), -math.inf
+        )
+        above = ((most.minimum(ceiling) - upper) / up).masked_fill(
+            upper.isposinf() | (most <= bottom), -math.inf
+        )
+        return below.maximum(above).amax(-1)
 
     def _faces(self, y_pred: Any, x: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor, torch.dtype]:
-        faces = self.faces(y_pred)
+        normalized = self.normalize_fn is not None
+        if self.calibrated and self._normalized not in (None, normalized):
+            raise InputError(
+                "Functions are not saved. Give the same normalize_fn as in calibration, or none."
+            )
+        self._normalized, faces = normalized, self.faces(y_pred)
         dtype, lower, upper = torch.result_type(faces.lower, 1.0), faces.lower.double(), faces.upper.double()
         difficulty: Tensor | float = 1.0
         if self.normalize_fn is not None:

@@ -21,7 +21,7 @@ class UnboundedWarning(UserWarning):
 
 
 class Calibrator(Resizable):
-    """Split conformal prediction: the region {y : score(y) ≤ q̂} holds a new target with probability ≥ 1 - alpha.
+    """Split conformal prediction: {y : score(y) ≤ q̂} holds a new target with probability ≥ 1 - alpha.
 
     A subclass defines `score` and `region`.
 
@@ -129,7 +129,7 @@ class Calibrator(Resizable):
             weights: p_new(x) / p_calibration(x), up to a factor, (n,). These are not loss weights.
             x: The features, for scores that use them.
             lower, upper: The ends of censored targets, shaped like `target`, and equal where it was seen.
-            unlabelled: Features of rows like those to be predicted. The weights are estimated from these and `x`.
+            unlabelled: Features of rows like those to be predicted, to estimate the weights from, with `x`.
         """
         before = self.state_dict()
         try:
@@ -155,7 +155,7 @@ class Calibrator(Resizable):
         lower: Any = None,
         upper: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        """Each row's score, and whether the row counts. After `reset`, these can be collected batch by batch."""
+        """Each row's score, and whether the row counts. After `reset`, call it batch by batch."""
         y_pred, target = inputs.prediction(y_pred), inputs.columns(target)
         inputs.require_shape("target", target, (inputs.length(y_pred), target.shape[1]))
         keep, lower, upper = inputs.observations(target, mask, lower, upper)
@@ -187,7 +187,7 @@ class Calibrator(Resizable):
             raise InputError("Every shift weight is zero. Some calibration rows must resemble the new ones.")
         self.scores, self.weights = kept, shift.clone()
         self.labels, self._sizes, self._aim = labels, sizes, self.aim
-        self._warn_if_few(dict(zip(labels or [None], sizes, strict=True)))
+        self._warn_if_few(dict(zip(labels, sizes, strict=True)) if labels else {None: len(kept)})
         return self
 
     def thresholds(self, n: int, *, groups: Any = None, weights: Any = None, x: Any = None) -> Tensor:
@@ -216,7 +216,7 @@ class Calibrator(Resizable):
     def predict_region(
         self, y_pred: Any, *, groups: Any = None, weights: Any = None, x: Any = None
     ) -> Region:
-        """Each row's region. Groups and weights are needed if calibration had them, and `x` if it estimated them."""
+        """Each row's region. Give groups and weights if calibration had them, or `x` to estimate weights."""
         y_pred, x = inputs.prediction(y_pred), None if x is None else inputs.tensor(x)
         threshold = self.thresholds(inputs.length(y_pred), groups=groups, weights=weights, x=x)
         if len(self.weights) and (unbounded := int(threshold.isposinf().sum())):
@@ -282,7 +282,7 @@ class Calibrator(Resizable):
             ]
             more = f", and {len(few) - 10} more groups are short" if len(few) > 10 else ""
             message = (
-                f"Calibration at coverage {1 - self.alpha:g} needs {needed} rows, but {', '.join(named)}{more}. "
+                f"Coverage {1 - self.alpha:g} needs {needed} rows, but {', '.join(named)}{more}. "
                 "Those regions are unbounded."
             )
             warnings.warn(message, UnboundedWarning, stacklevel=3)

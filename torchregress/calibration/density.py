@@ -37,6 +37,8 @@ class CTI(Calibrator):
         0.9
     """
 
+    _saved = (*Calibrator._saved, "grid_size", "per_row")
+
     def __init__(self, alpha: float = 0.1, grid_size: int = 500, per_row: bool = False) -> None:
         super().__init__(alpha)
         self.grid_size, self.per_row = grid_size, per_row
@@ -85,9 +87,10 @@ class CTI(Calibrator):
     def _levels(self, law: Law) -> tuple[Tensor, Tensor]:
         """The log-density from which each row's score is measured, and one that its set always includes."""
         d = law.event_shape[0]
-        count = 16 if not self.per_row else 64 if d == 1 else 256 if d < 4 else 512
+        count = 16 if not self.per_row else 128 if d == 1 else 256 if d < 4 else 512
         rarer = min(self.aim, 1 - self.aim) if self.per_row else 1 - self.aim
         count = max(count, min(4096, 2 ** math.ceil(math.log2(4 / rarer))))
+        count = count if law.stratified or not self.per_row else max(count, law.resolution)
         origins, tops = [], []
         for _, part in law.blocks(count):
             log_p = part.log_prob(part.points(count)).T.sort().values.double().clamp(-1e30, 1e30)

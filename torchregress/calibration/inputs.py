@@ -46,7 +46,7 @@ def require_law(y_pred: object, target: Tensor | None, calibrator: object) -> La
     """The prediction, once it is known to be a law that fits the target."""
     if not isinstance(y_pred, Law):
         raise InputError(
-            f"{type(calibrator).__name__} needs a predictive distribution, but got a {type(y_pred).__name__}. "
+            f"{type(calibrator).__name__} needs a distribution, but got a {type(y_pred).__name__}. "
             "Use SplitConformal for points, or CQR for quantiles."
         )
     if target is not None:

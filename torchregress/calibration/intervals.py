@@ -30,6 +30,8 @@ class SplitConformal(Band):
         (tensor([82.]), tensor([118.]))
     """
 
+    _saved = (*Band._saved, "normalize")
+
     def __init__(
         self,
         alpha: float = 0.1,
@@ -43,7 +45,7 @@ class SplitConformal(Band):
         if isinstance(y_pred, Law):
             return _around_law(y_pred, self.normalize)
         if isinstance(y_pred, Quantiles):
-            y_pred = Point(quantile(y_pred, 0.5), y_pred.scale)
+            y_pred = Point(quantiles(y_pred, 0.5)[0], y_pred.scale)
         return _around_point(y_pred)
 
 
@@ -91,27 +93,28 @@ class JointBox(Band):
         return _equal_tailed(y_pred, self) if isinstance(y_pred, Quantiles) else _around_point(y_pred)
 
 
-def quantile(prediction: Law | Quantiles, level: float) -> Tensor:
-    """A quantile that moves continuously with the prediction, (n, d), so that scores seldom tie.
+def quantiles(prediction: Law | Quantiles, *levels: float) -> Tensor:
+    """Quantiles that move continuously with the prediction, so that scores seldom tie: (levels, n, d).
 
     A whole number's mass is spread over the unit interval around it. Between and beyond the levels of
     `Quantiles`, values are linear in Φ⁻¹(level).
     """
     if isinstance(prediction, Quantiles):
-        return _interpolate(prediction, level)
-    value = prediction.icdf(torch.tensor(level, dtype=torch.float64))
+        return torch.stack([_interpolate(prediction, level) for level in levels])
+    level = torch.tensor(levels, dtype=torch.float64)[:, None, None]
+    value = prediction.icdf(level)
     if not prediction.discrete:
         return value
     below, above = prediction.cdf(torch.stack([value - 1, value]))
-    return value - 0.5 + ((level - below) / (above - below).clamp(min=1e-30)).clamp(0, 1)
+    return value - 0.5 + ((level.to(value) - below) / (above - below).clamp(min=1e-30)).clamp(0, 1)
 
 
-def _interpolate(quantiles: Quantiles, level: float) -> Tensor:
-    if len(quantiles.levels) == 1:
-        return quantiles.values[:, 0]
-    z = ndtri(torch.tensor([*quantiles.levels, level], dtype=torch.float64)).tolist()
+def _interpolate(fitted: Quantiles, level: float) -> Tensor:
+    if len(fitted.levels) == 1:
+        return fitted.values[:, 0]
+    z = ndtri(torch.tensor([*fitted.levels, level], dtype=torch.float64)).tolist()
     i = sum(knot <= z[-1] for knot in z[1:-2])
-    return quantiles.values[:, i].lerp(quantiles.values[:, i + 1], (z[-1] - z[i]) / (z[i + 1] - z[i]))
+    return fitted.values[:, i].lerp(fitted.values[:, i + 1], (z[-1] - z[i]) / (z[i + 1] - z[i]))
 
 
 def _around_point(y_pred: Point | Tensor) -> Faces:
@@ -123,7 +126,7 @@ def _around_law(law: Law, normalize: bool) -> Faces:
     centre, scale = law.mean, law.stddev if normalize else 1.0
     # Tails as heavy as Cauchy's have quantiles but no moments.
     if not (usable := (centre + scale).isfinite()).all():
-        low, middle, high = (quantile(law, level) for level in (0.16, 0.5, 0.84))
+        low, middle, high = quantiles(law, 0.16, 0.5, 0.84)
         centre, scale = (
             centre.where(usable, middle),
             torch.where(usable, scale, (high - low) / 2 if normalize else 1),
@@ -139,22 +142,17 @@ def _tail(alpha: float, d: int) -> float:
 def _equal_tailed(prediction: Law | Quantiles, band: Band) -> Faces:
     d = prediction.event_shape[0] if isinstance(prediction, Law) else prediction.values.shape[-1]
     tail = _tail(band.aim, d)
-    lower, upper = quantile(prediction, tail), quantile(prediction, 1 - tail)
-    if band.floor is not None:
-        floor, ceiling = band.limits(lower)
-        lower, upper = (
-            quantile(prediction, 2 * tail)
-            .where(upper >= ceiling, lower)
-            .masked_fill(lower <= floor, -math.inf),
-            quantile(prediction, 1 - 2 * tail)
-            .where(lower <= floor, upper)
-            .masked_fill(upper >= ceiling, math.inf),
-        )
-    if isinstance(prediction, Quantiles):
-        scale = prediction.scale
-    else:
+    lower, upper = quantiles(prediction, tail, 1 - tail)
+    if band.censoring is not None:
+        # An open face misses nothing, so the opposite one takes its share.
+        _, floor, ceiling, _ = band.limits(lower)
+        below, above, alone = lower <= floor, upper >= ceiling, quantiles(prediction, 2 * tail, 1 - 2 * tail)
+        lower = alone[0].where(above, lower).masked_fill(below, -math.inf)
+        upper = alone[1].where(below, upper).masked_fill(above, math.inf)
+    scale = prediction.scale if isinstance(prediction, Quantiles) else 1.0
+    if isinstance(prediction, Law) and d > 1:
         # Targets in different units cannot share one additive correction.
-        scale = 1.0 if d == 1 else (quantile(prediction, 0.999) - quantile(prediction, 0.001))
+        scale = quantiles(prediction, 0.001, 0.999).diff(dim=0)[0]
     return _pinned(Faces(lower, upper, scale, scale), prediction)
 
 
@@ -163,10 +161,11 @@ def _shortest(law: Law, band: Band) -> Faces:
     tail = _tail(band.aim, d)
     far, near = tail / 3, min(2 * tail, (tail + 0.5) / 2)
     # Negating the lower faces makes outward mean upward for both.
-    outer, inner = (torch.stack([-quantile(law, p), quantile(law, 1 - p)]) for p in (far, near))
+    knots = quantiles(law, far, 1 - far, near, 1 - near)
+    outer, inner = knots.unflatten(0, (2, 2)) * knots.new_tensor([-1, 1])[:, None, None]
     width = ((outer + inner).sum(0) / 2).clamp(min=1e-30)
     step = (outer - inner).clamp(min=0) / math.log(near / far)
-    floor, ceiling = band.limits(outer)
+    _, floor, ceiling, _ = band.limits(outer)
     censored = torch.stack([-inner[0] <= floor, inner[1] >= ceiling])
     need = (step / width).masked_fill(censored, 0) + 1e-9
     z_far, z_near = ndtri(torch.tensor([far, near])).tolist()

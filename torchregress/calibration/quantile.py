@@ -42,7 +42,7 @@ def conformal_quantile(
 ) -> Tensor:
     """The score of rank ⌈(n + 1)(1 - alpha)⌉, or +∞ if there is none.
 
-    With weights it is the 1 - alpha quantile of Σ wᵢ δ(sᵢ) + w δ(+∞), normalised, for each new row's weight w.
+    With weights it is the 1 - alpha quantile of Σ wᵢ δ(sᵢ) + w δ(+∞), normalised, for a new row's weight w.
 
     Args:
         scores: Shape (n,), in any order.

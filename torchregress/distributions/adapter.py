@@ -32,8 +32,8 @@ def as_law(distribution: Distribution) -> Law:
     shape = distribution.batch_shape + distribution.event_shape
     if not distribution.batch_shape or len(shape) > 2:
         raise InputError(
-            f"A prediction needs a distribution for each row, with draws of shape (n,) or (n, d), but this has "
-            f"batch shape {tuple(distribution.batch_shape)} and event shape {tuple(distribution.event_shape)}."
+            "Give a distribution for each row, with draws of shape (n,) or (n, d). This one has "
+            f"batch shape {tuple(distribution.batch_shape)} and events {tuple(distribution.event_shape)}."
         )
     if isinstance(distribution, Independent):
         return as_law(distribution.base_dist)
@@ -51,6 +51,7 @@ class Adapted(Law):
         self.low, self.high, self.discrete = support_of(distribution)
         self.sliceable = _take(distribution, slice(1)) is not None
         super().__init__(self.shape[0], self.shape[1:].numel())
+        self.stratified = self.exact_cdf
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         if (taken := _take(self.distribution, rows)) is None:
@@ -137,7 +138,7 @@ def _gaussian_mixture(distribution: Any) -> GaussianMixture | None:
 
 
 def _take(distribution: Any, rows: slice | Tensor) -> Distribution | None:
-    """Some rows of one of torch's scalar families, which are rebuilt from the parameters that they declare."""
+    """Some rows of one of torch's scalar families, rebuilt from the parameters that it declares."""
     if distribution.event_shape or not type(distribution).__module__.startswith("torch.distributions"):
         return None
     names = [name for name in distribution.arg_constraints if name != "probs"]

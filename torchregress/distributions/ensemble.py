@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from torchregress import quasi
-from torchregress.distributions.law import Law
+from torchregress.distributions.law import Law, gauss_hermite
 
 
 class Ensemble(Law):
@@ -92,9 +91,8 @@ class Ensemble(Law):
     def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         if self.discrete or not defines(self.members, "icdf"):
             return super().expect(function)
-        # Gauss-Hermite nodes reach the far tails, which carry the mean of an exponentially growing function.
-        nodes, weights = (torch.from_numpy(a) for a in np.polynomial.hermite_e.hermegauss(20))
-        levels, weights = torch.special.ndtr(nodes).view(-1, 1, 1, 1), weights / weights.sum()
+        nodes, weights = gauss_hermite()
+        levels = torch.special.ndtr(nodes).view(-1, 1, 1, 1)
         values = (function(part._member_quantiles(levels)).mean(1) for _, part in self.blocks(len(nodes)))
         return torch.cat([torch.tensordot(weights.to(value), value, 1) for value in values])
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -28,6 +30,7 @@ class Law(Distribution):
         low, high: The ends of each target's support, as floats or (d,).
         discrete: Whether the targets are whole numbers.
         sliceable: Whether `law[rows]` works.
+        stratified: Whether `points` are spread more evenly than random draws, so that fewer suffice.
         resolution: How many points stand in for a missing closed form.
     """
 
@@ -35,6 +38,7 @@ class Law(Distribution):
     high: Tensor | float = math.inf
     discrete: bool = False
     sliceable: bool = True
+    stratified: bool = True
     resolution: int = 1024
 
     def __init__(self, n: int, d: int) -> None:
@@ -53,7 +57,7 @@ class Law(Distribution):
         raise NotImplementedError
 
     def blocks(self, per_row: int) -> Iterator[tuple[slice, Self]]:
-        """Runs of rows, with their laws, that are small enough to evaluate `per_row` points of each at once."""
+        """Runs of rows, with their laws, small enough to evaluate `per_row` points of each at once."""
         n, step = self.batch_shape[0], max(1, EVALUATIONS // max(1, per_row))
         if n <= step or not self.sliceable:
             yield slice(None), self
@@ -114,10 +118,18 @@ class Law(Distribution):
     def _from_points(self, summary: Callable[[Tensor], Tensor]) -> Tensor:
         return torch.cat([summary(part.points(self.resolution)) for _, part in self.blocks(self.resolution)])
 
-    def _by_blocks(self, value: Tensor, cost: int, work: Callable[["Law", Tensor], Tensor]) -> Tensor:
+    def _by_blocks(self, value: Tensor, cost: int, work: Callable[[Self, Tensor], Tensor]) -> Tensor:
         value = self.broadcast(value)
         blocks = self.blocks(max(cost, value.shape[:-2].numel()))
         return torch.cat([work(part, value[..., rows, :]) for rows, part in blocks], -2)
+
+
+@cache
+def gauss_hermite() -> tuple[Tensor, Tensor]:
+    """Nodes and weights for a standard normal mean. They reach the far tails, which carry that of exp(z)."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(20)
+    with torch.inference_mode(False):
+        return torch.tensor(nodes), torch.tensor(weights / weights.sum())
 
 
 def covariance(points: Tensor) -> Tensor:

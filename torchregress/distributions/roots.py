@@ -17,7 +17,7 @@ State = dict[str, Tensor]
 def invert_cdf(law: "Law", level: Tensor) -> Tensor:
     """The least y whose marginal CDF reaches each level, (..., n, d)."""
     start, scale = law.guess(level)
-    dtype, like = start.dtype, level.double()
+    dtype, like = start.dtype, level.to(start.device, torch.float64)
     low, high = (torch.as_tensor(end).to(like).expand_as(like) for end in (law.low, law.high))
     start = start.double().nan_to_num(0, 0, 0).clamp(low, high)
     scale = scale.double().nan_to_num(1, 1).clamp(min=1e-30).expand_as(like)
@@ -37,7 +37,7 @@ def _search(law: "Law", state: State, advance: Callable[["Law", State], State], 
     """Advance until done, dropping the finished rows so that a few hard ones do not hold up the rest."""
     for left in reversed(range(budget)):
         state |= advance(law, state)
-        busy = ~state["done"].all(-1).reshape(-1, state["y"].shape[-2]).all(0)
+        busy = ~state["done"][None].flatten(0, -3).all((0, 2))
         rows = busy.nonzero()[:, 0]
         if not len(rows):
             break

@@ -30,7 +30,7 @@ class Transformed(Law):
         self.low, self.high = (
             units.decode(torch.as_tensor(end).to(units.centre)) for end in (base.low, base.high)
         )
-        self.discrete, self.sliceable = base.discrete, base.sliceable
+        self.discrete, self.sliceable, self.stratified = base.discrete, base.sliceable, base.stratified
         super().__init__(base.batch_shape[0], base.event_shape[0])
 
     def __getitem__(self, rows: slice | Tensor) -> Self:

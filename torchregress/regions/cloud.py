@@ -7,9 +7,13 @@ from torch import Tensor
 
 from torchregress import quasi
 from torchregress.distributions.law import Law, covariance
+from torchregress.distributions.mixture import shells
 from torchregress.errors import InputError
 
-POINTS = 2048
+
+def cloud_size(law: Law) -> int:
+    """How many points measure a set. Their weights grow more uneven with the dimension."""
+    return 2048 if law.event_shape[0] <= 4 else 8192
 
 
 class Cloud:
@@ -21,7 +25,7 @@ class Cloud:
 
     def __init__(self, law: Law, level: Tensor) -> None:
         self.law, self.level, self.d = law, level, law.event_shape[0]
-        points = law.points(POINTS if law.discrete else POINTS // 2)
+        points = law.points(cloud_size(law) // (1 if law.discrete else 2))
         self.rows = torch.arange(points.shape[1], device=points.device)
         log_p = proposal = law.log_prob(points)
         if not law.discrete:
@@ -47,7 +51,7 @@ class Cloud:
         return self._resample(quasi.uniform(count, 1).to(self.weights).T.expand(len(self.rows), -1))
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """The box of the outermost points that a search finds, or of the set's ellipsoid of inertia if wider."""
+        """The box of the outermost points found, or of the set's ellipsoid of inertia if that is wider."""
         found = self._outermost()
         mean = (self.weights[..., None] * self.points).sum(0)
         radius = ((self.d + 2) * (self.weights[..., None] * (self.points - mean).square()).sum(0)).sqrt()
@@ -70,7 +74,8 @@ class Cloud:
         nodes, scale = self._nodes()
         distance = torch.cdist((self.points / scale).transpose(0, 1), (nodes / scale).transpose(0, 1))
         label = self._components(nodes).gather(1, distance.argmin(-1)).T
-        left, parts = self.weights > 0, []
+        left = self.weights > 0
+        parts: list[Tensor] = []
         while left.any() or not parts:
             best = self.log_p.where(left, -math.inf).argmax(0)
             member = left & (label == label[best, self.rows])
@@ -81,7 +86,7 @@ class Cloud:
             parts.append(torch.stack([centre, *self._padded(lower, upper, absent)]))
             left &= ~member
         centres, lower, upper = torch.stack(parts, 2)
-        # The parts that come nearest to each face of the bounds reach it, so that together they enclose the set.
+        # The part nearest to each face of the bounds reaches it, so that together they span the set.
         low, high = (end[:, None] for end in self.bounds())
         lowest, highest = lower.nan_to_num(math.inf).amin(1, True), upper.nan_to_num(-math.inf).amax(1, True)
         return centres, low.where(lower == lowest, lower), high.where(upper == highest, upper)
@@ -95,7 +100,7 @@ class Cloud:
         stretch = ((self.d + 2 * excess) / (self.d + 1)).sqrt()
         root = torch.linalg.cholesky_ex(matrix).L * stretch[:, None, None]
         gaussian = torch.distributions.MultivariateNormal(mean, scale_tril=root, validate_args=False)
-        extra = mean + torch.einsum("nij,sj->sni", root, quasi.normal(len(points), self.d).to(root))
+        extra = mean + torch.einsum("nij,sj->sni", root, shells(len(points), self.d)[1].to(root))
         points = torch.cat([points, extra.to(points)])
         log_p = torch.cat([log_p, self.law.log_prob(points[len(log_p) :])])
         return (
@@ -140,7 +145,7 @@ class Cloud:
         return (lower - margin).masked_fill(absent, math.nan), (upper + margin).masked_fill(absent, math.nan)
 
     def _nodes(self, count: int = 32) -> tuple[Tensor, Tensor]:
-        """Points of the set that lie far apart, so that small parts have one too, and the scale of distances."""
+        """Points of the set that lie far apart, so that small parts have one too, and the set's scale."""
         points, inside = self._candidates()
         scale = self.spread(128).std(0).clamp(min=1e-30)
         nodes, nearest = [self.points[self.log_p.argmax(0), self.rows]], points.new_tensor(math.inf)

@@ -13,7 +13,7 @@ from torchregress.distributions.law import Law
 from torchregress.errors import InputError
 from torchregress.regions.base import Region, as_points
 from torchregress.regions.box import Intervals
-from torchregress.regions.cloud import POINTS, Cloud
+from torchregress.regions.cloud import Cloud, cloud_size
 from torchregress.regions.scan import SCANNED, scan
 
 
@@ -83,7 +83,10 @@ class LevelSet(Region):
 
     @torch.no_grad()
     def _each(self, work: Callable[[Cloud], Any], cost: int = 0) -> list:
-        return [work(Cloud(part, self.level[rows])) for rows, part in self.law.blocks(max(POINTS, cost))]
+        return [
+            work(Cloud(part, self.level[rows]))
+            for rows, part in self.law.blocks(max(cloud_size(self.law), cost))
+        ]
 
     def _support(self, like: Tensor) -> tuple[Tensor, Tensor]:
         low, high = (

@@ -1,0 +1,111 @@
+"""Corrections of a whole distribution, fitted on held-out rows. They carry no guarantee."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.special import ndtr, ndtri
+
+from torchregress import quasi
+from torchregress.calibration import inputs
+from torchregress.calibration.state import Resizable
+from torchregress.distributions.law import Law
+from torchregress.distributions.recalibrated import Relevelled, Stretched, cdf_around
+from torchregress.errors import InputError
+
+_REACH = 5.0
+"""How far out on the normal scale a single-precision CDF still resolves a tail."""
+
+
+class Recalibration(Resizable):
+    """Fit on held-out rows, then call on a distribution for the corrected `Law`."""
+
+    fitted: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("fitted", torch.empty(0, dtype=torch.float64))
+
+    @torch.no_grad()
+    def fit(self, y_pred: Distribution, target: Any) -> Self:
+        """Fit to a distribution for n rows and their targets, (n,) or (n, d)."""
+        target = inputs.columns(target)
+        law = inputs.require_law(inputs.prediction(y_pred), target, self)
+        if len(target) < 20 or not target.isfinite().all():
+            raise InputError(
+                f"Recalibration needs at least 20 rows, all with finite targets; got {len(target)}."
+            )
+        fitted = self.estimate(law, target)
+        if not fitted.isfinite().all():
+            raise InputError(
+                f"{type(self).__name__} found no finite correction. Check the predicted spreads."
+            )
+        self.fitted = fitted
+        return self
+
+    def forward(self, y_pred: Distribution) -> Law:
+        if not len(self.fitted):
+            raise RuntimeError(f"{type(self).__name__} is not fitted. Call fit on held-out rows first.")
+        return self.correct(inputs.require_law(inputs.prediction(y_pred), None, self))
+
+    def estimate(self, law: Law, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def correct(self, law: Law) -> Law:
+        raise NotImplementedError
+
+
+class VarianceScaling(Recalibration):
+    """Stretch each target's law about its mean by s, where s² is the mean of (y - μ)² / σ².
+
+    Example:
+        >>> law = torch.distributions.Normal(torch.zeros(4000), 1)
+        >>> round(VarianceScaling().fit(law, 3 * torch.randn(4000))(law).stddev[0].item())
+        3
+    """
+
+    def estimate(self, law: Law, target: Tensor) -> Tensor:
+        if law.discrete or any(torch.as_tensor(end).isfinite().any() for end in (law.low, law.high)):
+            raise InputError("Stretching would move this law off its support. Use PITRecalibration.")
+        return ((target.double() - law.mean) / law.stddev).square().mean(0).sqrt()
+
+    def correct(self, law: Law) -> Law:
+        if law.event_shape != self.fitted.shape:
+            raise InputError(
+                f"The scaling was fitted to {len(self.fitted)} targets, not {law.event_shape[0]}."
+            )
+        return Stretched(law, self.fitted)
+
+
+class PITRecalibration(Recalibration):
+    """Move one target's quantile levels so that held-out values of F(y) become uniform.
+
+    The map is piecewise linear on the normal scale, so it corrects bias, spread and skew, and keeps the
+    support. It cannot carry mass beyond the law's 5σ quantiles: scale a badly narrow law's variance first.
+
+    Example:
+        >>> law = torch.distributions.Normal(torch.zeros(4000), 1)
+        >>> round(PITRecalibration().fit(law, 1 + torch.randn(4000))(law).icdf(torch.tensor(0.5))[0].item())
+        1
+    """
+
+    def estimate(self, law: Law, target: Tensor) -> Tensor:
+        before, after = cdf_around(self._single(law), target)
+        n = len(target)
+        z = ndtri(before.lerp(after, quasi.uniform(n, 1).to(after))).clamp(0.2 - _REACH, _REACH - 0.2)
+        # About five rows lie beyond each outer knot.
+        new = torch.linspace(-1, 1, round(n**0.25) + 1).to(z) * -ndtri(z.new_tensor(5 / n)).clamp(min=-4)
+        ranks = (ndtr(new) * n).long()
+        # A little of the identity keeps the knots apart.
+        old = z[:, 0].sort().values[ranks].lerp(new, 0.01)
+        ends = z.new_full((2, 1), _REACH)
+        return torch.cat([-ends, torch.stack([old, new]), ends], 1)
+
+    def correct(self, law: Law) -> Law:
+        return Relevelled(self._single(law), self.fitted[0], self.fitted[1])
+
+    def _single(self, law: Law) -> Law:
+        if law.event_shape[0] != 1:
+            raise InputError("PITRecalibration serves one target. Use VarianceScaling for several.")
+        return law
