@@ -1,0 +1,238 @@
+"""Rows of data with every column in its role, checked."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchregress.errors import InputError
+from torchregress.tables.columns import GAP, as_dates, as_labels, as_numbers, kind_of, refuse
+from torchregress.tables.names import Header
+
+MAX_TARGETS = 256
+
+_RULES = {
+    "weight": (lambda v: v >= 0, "a weight must be finite and not negative"),
+    "exposure": (lambda v: v > 0, "an exposure must be finite and positive"),
+    "propensity": (lambda v: (v > 0) & (v <= 1), "a propensity must be above 0 and at most 1"),
+    "event": (lambda v: (v == 0) | (v == 1), "an event must be 1 (seen) or 0 (censored)"),
+    "y_error": (lambda v: v >= 0, "a standard deviation must be finite and not negative"),
+}
+_FIX = "Correct that cell or leave the row out."
+
+
+@dataclass
+class Rows:
+    """A table's rows, ready to be split and encoded.
+
+    Attributes:
+        features: As given. Its index holds each row's position in the original table.
+        y: Targets, (n, d), or None at prediction. A censored row holds a finite value from its interval.
+        targets: Their names.
+        ids: Columns that are only copied to the predictions.
+        extras: Those given among weight, exposure and propensity, (n,), and lower, upper and y_error,
+            (n, d). The bounds are equal where y was seen, and infinite where they are open.
+        x_error: Standard deviations, each column named after its feature.
+        group, split: Labels, (n,).
+        time: Numbers, (n,). Dates are seconds since 1970.
+        notes: What the user should know about how the rows were chosen.
+
+    Example:
+        >>> rows = Rows.from_arrays([[0.0], [1.0]], [3.0, 5.0], event=[1, 0])
+        >>> len(rows), rows[np.array([1])].extras["upper"].tolist()
+        (2, [[inf]])
+    """
+
+    features: pd.DataFrame
+    y: np.ndarray | None = None
+    targets: list[str] = field(default_factory=list)
+    ids: pd.DataFrame = field(default_factory=pd.DataFrame)
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    x_error: pd.DataFrame | None = None
+    group: np.ndarray | None = None
+    time: np.ndarray | None = None
+    split: np.ndarray | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if len(self.ids) != len(self.features):
+            self.ids = pd.DataFrame(index=self.features.index)
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Rows":
+        def take(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {name: take(value) for name, value in part.items()}
+            if isinstance(part, pd.DataFrame):
+                return part.iloc[index]
+            return part[index] if isinstance(part, np.ndarray) else part
+
+        return Rows(**{name: take(part) for name, part in vars(self).items()})
+
+    @classmethod
+    def from_arrays(
+        cls,
+        X: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        groups: Any = None,
+        exposure: Any = None,
+        event: Any = None,
+        lower: Any = None,
+        upper: Any = None,
+        x_error: Any = None,
+        y_error: Any = None,
+        propensity: Any = None,
+    ) -> "Rows":
+        """Rows from NumPy arrays, tensors, lists or pandas objects, which are paired by position.
+
+        Features without names are called x0, x1, ..., and targets y, or y0, y1, .... `x_error` has the
+        shape of X, or is a DataFrame or dict named by feature.
+        """
+        features = _frame(X, "x", matrix=True)
+        given = {
+            "target": ("y", y), "weight": ("sample_weight", sample_weight), "group": ("groups", groups),
+            "exposure": ("exposure", exposure), "event": ("event", event), "lower": ("lower", lower),
+            "upper": ("upper", upper), "y_error": ("y_error", y_error), "x_error": ("x_error", x_error),
+            "propensity": ("propensity", propensity),
+        }  # fmt: skip
+        parts = {role: _frame(data, name) for role, (name, data) in given.items() if data is not None}
+        for role, part in parts.items():
+            if len(part) != len(features):
+                raise InputError(
+                    f"X has {len(features)} rows but {given[role][0]} has {len(part)}: "
+                    "the numbers of samples are inconsistent."
+                )
+        if x_error is not None:
+            parts["x_error"] = _name_errors(
+                parts["x_error"], features, isinstance(x_error, dict | pd.DataFrame)
+            )
+        return assemble(features, parts)
+
+
+def _frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
+    if isinstance(data, dict) or (isinstance(data, pd.Series) and not matrix):
+        data = pd.DataFrame(data) if isinstance(data, dict) else data.to_frame(data.name or name)
+    if isinstance(data, pd.DataFrame):
+        if not all(isinstance(column, str) for column in data.columns):
+            unnamed = data.columns.equals(pd.RangeIndex(data.shape[1]))
+            data = data.rename(columns=(lambda i: f"{name}{i}") if unnamed else str)
+        return data.reset_index(drop=True)
+    if hasattr(data, "toarray"):
+        raise InputError(f"Sparse input is not supported. Pass {name}.toarray().")
+    if hasattr(data, "detach"):
+        data = data.detach().cpu()
+        data = data.double() if data.is_floating_point() else data
+    elif hasattr(data, "to_pandas"):
+        return _frame(data.to_pandas(), name, matrix)
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        raise InputError(f"The rows of {name} differ in length. Fill the gaps with NaN.") from None
+    if array.dtype.kind == "c":
+        raise InputError(f"Complex data not supported: split {name} into its real and imaginary parts.")
+    if array.ndim != 2 and (matrix or array.ndim != 1):
+        raise InputError(f"{name} has shape {array.shape}. Reshape your data to (rows, columns).")
+    names = [name] if array.ndim == 1 else [f"{name}{i}" for i in range(array.shape[1])]
+    return pd.DataFrame(array, columns=names, copy=False)
+
+
+def _name_errors(errors: pd.DataFrame, features: pd.DataFrame, named: bool) -> pd.DataFrame:
+    header = Header(features.columns)
+    if errors.shape == features.shape and not (named and any(name in header for name in errors.columns)):
+        return errors.set_axis(features.columns, axis=1)
+    if not named:
+        raise InputError(f"x_error has shape {errors.shape}, but needs that of X, {features.shape}.")
+    return errors.rename(columns=lambda name: header.find(name, "feature"))
+
+
+def numbers(part: pd.DataFrame) -> np.ndarray:
+    """A frame as float64, NaN for a gap."""
+    return np.column_stack([as_numbers(column) for _, column in part.items()])
+
+
+def _checked(part: pd.DataFrame, role: str, gaps: bool = False) -> np.ndarray:
+    values, (rule, demand) = numbers(part), _RULES[role]
+    values = np.where(np.isnan(values), 0, values) if gaps else values
+    for value, (_, column) in zip(values.T, part.items(), strict=True):
+        refuse(~(np.isfinite(value) & rule(value)), column, f"but {demand}", _FIX)
+    return values
+
+
+def _refuse_any(bad: np.ndarray, part: pd.DataFrame, fault: str) -> None:
+    for j in np.flatnonzero(bad.any(0)):
+        refuse(bad[:, j], part.iloc[:, j], fault, _FIX)
+
+
+def _intervals(parts: dict[str, pd.DataFrame], y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A finite y, and the bounds on it."""
+    lower, upper = numbers(parts["lower"]), numbers(parts["upper"])
+    seen = np.isnan(lower) & np.isnan(upper)
+    lower = np.where(seen, y, np.where(np.isnan(lower), -np.inf, lower))
+    upper = np.where(seen, y, np.where(np.isnan(upper), np.inf, upper))
+    _refuse_any(lower > upper, parts["lower"], "which is above that row's upper bound")
+    _refuse_any(~np.isfinite(lower) & ~np.isfinite(upper), parts["lower"], "and the row has no finite bound")
+    ends = np.where(np.isfinite(lower), lower, upper), np.where(np.isfinite(upper), upper, lower)
+    return np.where(np.isnan(y), ends[0] / 2 + ends[1] / 2, y.clip(lower, upper)), lower, upper
+
+
+def _outcomes(parts: dict[str, pd.DataFrame], rows: Rows) -> None:
+    target = parts.get("target", parts.get("lower"))
+    assert target is not None
+    if not 0 < (d := target.shape[1]) <= MAX_TARGETS:
+        raise InputError(f"There are {d} targets, but a model takes 1 to {MAX_TARGETS}.")
+    for role in {"event", "lower", "upper", "y_error"} & set(parts):
+        if parts[role].shape[1] != d:
+            raise InputError(
+                f"{role} needs one column for each of the {d} targets, not {parts[role].shape[1]}."
+            )
+    y = numbers(target) if "target" in parts else np.full(target.shape, np.nan)
+    _refuse_any(np.isinf(y), target, "but a target must not be infinite")
+    if "lower" in parts:
+        y, rows.extras["lower"], rows.extras["upper"] = _intervals(parts, y)
+    _refuse_any(np.isnan(y), target, "but every row needs its target")
+    if "event" in parts:
+        rows.extras.update(lower=y.copy(), upper=np.where(_checked(parts["event"], "event"), y, np.inf))
+    if "y_error" in parts:
+        rows.extras["y_error"] = _checked(parts["y_error"], "y_error")
+    rows.y = y
+    rows.targets = (
+        list(target.columns) if "target" in parts else ["y"] if d == 1 else [f"y{j}" for j in range(d)]
+    )
+
+
+def _labels(column: pd.Series, role: str) -> np.ndarray:
+    codes, labels = as_labels(column)
+    values = np.array(labels, dtype=object)[codes]
+    refuse(values == GAP, column, f"but every row needs its {role}", _FIX)
+    return values
+
+
+def assemble(features: pd.DataFrame, parts: dict[str, pd.DataFrame]) -> Rows:
+    """Check and parse the columns of each role."""
+    if ("lower" in parts) != ("upper" in parts) or {"event", "lower"} <= set(parts):
+        raise InputError("Describe censoring either by event, or by both lower and upper.")
+    for role in {"weight", "exposure", "propensity", "group", "time", "split"} & set(parts):
+        if parts[role].shape[1] != 1:
+            raise InputError(f"{role} must be one column, with shape (rows,), not {parts[role].shape}.")
+    rows = Rows(features, ids=parts["id"]) if "id" in parts else Rows(features)
+    if "target" in parts or "lower" in parts:
+        _outcomes(parts, rows)
+    for role in ("weight", "exposure", "propensity"):
+        if role in parts:
+            rows.extras[role] = _checked(parts[role], role)[:, 0]
+    if "weight" in parts and not rows.extras["weight"].any():
+        raise InputError(f"Every weight in {parts['weight'].columns[0]!r} is zero. Some must be positive.")
+    if (errors := parts.get("x_error")) is not None:
+        rows.x_error = pd.DataFrame(_checked(errors, "y_error", gaps=True), errors.index, errors.columns)
+    for role in {"group", "split"} & set(parts):
+        setattr(rows, role, _labels(parts[role].iloc[:, 0], role))
+    if "time" in parts:
+        column = parts["time"].iloc[:, 0]
+        rows.time = as_numbers(column) if kind_of(column) == "number" else as_dates(column)
+        refuse(~np.isfinite(rows.time), column, "but every row needs its time", _FIX)
+    return rows

@@ -1,0 +1,181 @@
+"""Dividing rows among training, validation, calibration and test."""
+
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+
+from torchregress.errors import InputError, unknown
+from torchregress.tables.rows import Rows
+
+CALIBRATION_SHARE = Fraction(15, 100)
+MAX_HELD_OUT = 5000
+MIN_TRAIN = 3
+MIN_TIMES = 20
+
+_PARTS = {
+    "train": "train", "training": "train", "test": "test", "testing": "test",
+    "validation": "validation", "valid": "validation", "val": "validation", "dev": "validation",
+    "calibration": "calibration", "calib": "calibration", "cal": "calibration",
+}  # fmt: skip
+
+
+@dataclass
+class Split:
+    """Ascending row indices.
+
+    Attributes:
+        fold: For each training row, the validation set that it belongs to, below `n_folds`, or -1 for none.
+    """
+
+    train: np.ndarray
+    calibration: np.ndarray
+    test: np.ndarray
+    fold: np.ndarray
+    n_folds: int
+    notes: list[str] = field(default_factory=list)
+
+
+def rows_needed(coverage: float) -> int:
+    """The fewest calibration rows n for which the rank ceil((n + 1) coverage) is at most n.
+
+    Example:
+        >>> rows_needed(0.9), rows_needed(0.5)
+        (9, 1)
+    """
+    if not 0 < coverage < 1:
+        raise InputError(f"coverage must lie between 0 and 1, as in 0.9, not {coverage}.")
+    level = Fraction(str(coverage))
+    return math.ceil(level / (1 - level))
+
+
+def split_rows(
+    rows: Rows,
+    *,
+    coverage: float,
+    test_fraction: float,
+    validation_fraction: float,
+    folds: int,
+    calibrate: bool = True,
+    seed: int | None,
+) -> Split:
+    """Split at random, or by the rows' group, time or own split.
+
+    Calibration gets 15% of the rows that are not for testing, up to 5000, or as many as the coverage needs,
+    up to half. Each of up to `folds` validation sets has `validation_fraction` of the training rows, up to
+    5000.
+
+    Example:
+        >>> rows = Rows.from_arrays(np.zeros((250, 1)), np.zeros(250))
+        >>> split = split_rows(rows, coverage=0.9, test_fraction=0.2, validation_fraction=0.1, folds=4, seed=0)
+        >>> len(split.train), len(split.calibration), len(split.test), split.n_folds
+        (170, 30, 50, 4)
+    """
+    for name, fraction in (("test_fraction", test_fraction), ("validation_fraction", validation_fraction)):
+        if not 0 <= fraction < 1:
+            raise InputError(f"{name} must be at least 0 and below 1, not {fraction}.")
+    needed = rows_needed(coverage) if calibrate else 0
+    units, notes = _units(rows, np.random.default_rng(seed)), _caveats(rows) if calibrate else []
+    own = _own_parts(rows)
+    pool, validation, calibration, test = (
+        own[part] for part in ("train", "validation", "calibration", "test")
+    )
+    if not len(test) and test_fraction:
+        pool, test = _carve(pool, units, _share(len(pool), test_fraction))
+        notes += ["The split column has no test rows, so some training rows test."] * (rows.split is not None)
+    if not calibrate:
+        pool, calibration = np.union1d(pool, calibration), calibration[:0]
+    elif not len(calibration):
+        if len(pool) < needed + max(needed, MIN_TRAIN):
+            raise _too_few(len(rows), len(pool), needed, coverage, test_fraction * (rows.split is None))
+        count = min(
+            math.ceil(CALIBRATION_SHARE * (len(pool) + len(validation))), MAX_HELD_OUT, len(pool) // 2
+        )
+        pool, calibration = _carve(pool, units, max(count, needed), needed)
+    if len(calibration) < needed or len(pool) < (MIN_TRAIN if calibrate else 2):
+        raise InputError(
+            f"The split leaves {len(pool)} samples to train and {len(calibration)} to calibrate, where "
+            f"coverage {coverage} needs {MIN_TRAIN} and {needed}. Add rows or groups, or lower the coverage."
+        )
+    train = np.union1d(pool, validation)
+    if len(validation) and validation_fraction:
+        fold = np.isin(train, validation) - 1
+    else:
+        fold = _folds(units[train], validation_fraction, folds if rows.time is None else min(folds, 1))
+    return Split(train, calibration, test, fold, int(fold.max()) + 1, notes)
+
+
+def _share(n: int, fraction: float) -> int:
+    return max(1, round(n * fraction))
+
+
+def _too_few(n: int, left: int, needed: int, coverage: float, test_fraction: float) -> InputError:
+    least = needed + max(needed, MIN_TRAIN)
+    total = least if test_fraction else least + n - left
+    while test_fraction and total - _share(total, test_fraction) < least:
+        total += 1
+    return InputError(
+        f"Too few rows (n_samples={n}): coverage {coverage} needs {needed} to calibrate, and so at least "
+        f"{max(total, n + 1)} in all. Add rows, or lower the coverage."
+    )
+
+
+def _caveats(rows: Rows) -> list[str]:
+    reasons = {
+        "Later rows calibrate and test, and may differ from earlier ones": rows.time,
+        "Whole groups are held out, and rows of one group are not independent": rows.group,
+    }
+    return [
+        f"{why}, so the coverage guarantee is approximate." for why, on in reasons.items() if on is not None
+    ]
+
+
+def _units(rows: Rows, generator: np.random.Generator) -> np.ndarray:
+    """A number for each row. Rows with the same one stay together, and the highest are held out first."""
+    members = np.arange(len(rows)) if rows.group is None else pd.factorize(rows.group, sort=True)[0]
+    shuffled = generator.permutation(len(rows))[members]
+    if rows.time is None:
+        return shuffled
+    if rows.group is None and len(np.unique(rows.time)) >= MIN_TIMES:
+        return np.unique(rows.time, return_inverse=True)[1]
+    # A few distinct times, such as three years, would make far too coarse a split if each stayed whole.
+    when = pd.Series(rows.time).groupby(members).transform("max")
+    return np.unique(when.rank(method="dense").to_numpy(int) * len(rows) + shuffled, return_inverse=True)[1]
+
+
+def _carve(pool: np.ndarray, units: np.ndarray, count: int, least: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The rest of the pool, and its highest units: as near `count` rows as they allow, but `least` or more."""
+    distinct, sizes = np.unique(units[pool], return_counts=True)
+    taken = np.cumsum(sizes[:0:-1])
+    if not len(taken):
+        return pool, pool[:0]
+    best = np.where(taken >= least, np.abs(taken - count), np.inf).argmin()
+    held = units[pool] >= distinct[-1 - best]
+    return pool[~held], pool[held]
+
+
+def _folds(units: np.ndarray, fraction: float, folds: int) -> np.ndarray:
+    fold, pool = np.full(len(units), -1), np.arange(len(units))
+    count = min(_share(len(units), fraction), MAX_HELD_OUT)
+    for k in range(min(folds, len(units) // count) if fraction else 0):
+        pool, held = _carve(pool, units, count) if k == 0 or len(pool) > count else (pool[:0], pool)
+        if len(units) - len(held) < 2:
+            break
+        fold[held] = k
+    return fold
+
+
+def _own_parts(rows: Rows) -> dict[str, np.ndarray]:
+    """The rows that the split column gives to each part. Without one, all are for training."""
+    labels = np.full(len(rows), "train") if rows.split is None else rows.split
+    codes, distinct = pd.factorize(labels)
+    for label in set(distinct) - set(_PARTS):
+        raise unknown("value in the split column", label, set(_PARTS.values()))
+    parts = np.array([_PARTS[label] for label in distinct], dtype=object)[codes]
+    if rows.group is not None and (spans := pd.Series(parts).groupby(rows.group).nunique()).max() > 1:
+        raise InputError(
+            f"The split column puts group {spans.idxmax()!r} in two parts. Keep each group whole."
+        )
+    return {part: np.flatnonzero(parts == part) for part in _PARTS.values()}
