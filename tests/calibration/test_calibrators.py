@@ -259,3 +259,10 @@ def test_masked_rows_do_not_count_and_a_failure_changes_nothing():
 def test_no_rows_to_predict(mixture):
     law = mixture(30, 2, 2)
     assert JointBox().calibrate(law, law.sample()).predict_interval(as_law(law)[:0])[0].shape == (0, 2)
+
+
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_mostly_zero_counts_are_not_over_covered(kind):
+    law = Ensemble(Poisson, torch.randn(1, 3000, 1) - 2)
+    region = kind().calibrate(law, law.sample()).predict_region(law)
+    assert coverage(region, law.sample((4,))) == pytest.approx(0.9, abs=0.025)

@@ -36,6 +36,11 @@ class Epochs:
         self.n, self.seed, self.epoch = n, seed, 0
         self.steps = math.ceil(n / batch_size)
 
+    @property
+    def sampler(self) -> Self:
+        """Lightning announces each epoch to a loader's sampler."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
@@ -67,11 +72,6 @@ class Batches(Epochs):
         super().__init__(len(rows["x"]), batch_size, seed)
         self.rows, self.passes = rows, math.ceil(_LEAST_STEPS / self.steps)
 
-    @property
-    def sampler(self) -> Self:
-        """Lightning announces each epoch to a loader's sampler."""
-        return self
-
     def to(self, device: torch.device) -> Self:
         """Keep the rows on the device, if they take less than half of its free memory."""
         size = sum(value.nbytes for value in self.rows.values())
@@ -91,36 +91,28 @@ class Batches(Epochs):
 
 
 class Feed:
-    """One process's slice of each batch, from wherever a checkpoint left the epoch.
+    """One process's slice of each batch. The first epoch leaves out the `skip` that a checkpoint has done.
 
     No row is repeated to even out the slices. Their shares are scaled instead, so that the mean of the
     processes' gradients is the gradient of the whole batch.
     """
 
-    def __init__(self, batches: Epochs, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, batches: Epochs, rank: int = 0, size: int = 1, skip: int = 0) -> None:
         if size > 1 and (rows := batches.n // batches.steps) < 2 * size:
             raise InputError(
                 f"A batch of {rows} rows is too small to share among {size} processes. "
                 "Raise trainer.batch_size, or lower trainer.devices."
             )
-        self.sampler, self.rank, self.size = batches, rank, size
-        self.served = self.skip = 0
+        self.sampler, self.rank, self.size, self.skip = batches, rank, size, skip
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Batch]:
         skip, self.skip = self.skip, 0
-        for index, batch in enumerate(islice(self.sampler, skip, None), skip):
-            self.served = index + 1
+        for batch in islice(self.sampler, skip, None):
             yield batch if self.size == 1 else self._slice(batch)
 
     def _slice(self, batch: Batch) -> Batch:
         own = take(batch, slice(self.rank, None, self.size))
         return own | {"share": own["share"] * (self.size * len(own["x"]) / len(batch["x"]))}
-
-    def state_dict(self) -> dict[str, int]:
-        return {"served": self.served}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.skip = state["served"]

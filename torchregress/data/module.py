@@ -127,6 +127,7 @@ def _check_support(rows: Rows, loss: Loss, method: str) -> None:
     assert rows.y is not None
     for row, column in np.argwhere(~loss.support.check(torch.tensor(rows.y)).numpy())[:1]:
         raise InputError(
-            f"Target {rows.targets[column]!r} is {rows.y[row, column]:g} in row {rows.features.index[row] + 1}, "
-            f"but method={method} needs {loss.support}. Correct the value, or use method=mdn."
+            f"Target {rows.targets[column]!r} is {rows.y[row, column]:g} in row "
+            f"{rows.features.index[row] + 1}, but method={method} needs {loss.support}. "
+            "Correct the value, or use method=mdn."
         )

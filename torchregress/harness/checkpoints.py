@@ -60,7 +60,7 @@ class SavedStages(Stages):
         trainer = self.trainer(stage, epochs, [*callbacks, _Keeper(self, stage)], enable_checkpointing=True)
         trainer.strategy.checkpoint_io = _AtHand(current, trainer.strategy.root_device)
         with SIGNALS.deferred():
-            self.fit(trainer, module, batches, ckpt_path=current and CHECKPOINT)
+            self.fit(trainer, module, batches, current["served"] if current else 0, ckpt_path=current and CHECKPOINT)
             outcome = {"module": module.state_dict(), "callbacks": [each.state_dict() for each in callbacks]}
             self.state["finished"].append(_copied(outcome) | {"stage": stage})
             self.state["current"] = None
@@ -77,7 +77,8 @@ class _Keeper(Checkpoint):
         # After an epoch's last batch its validation is still owed, so the next batch is the place to stop.
         if index + 1 < trainer.num_training_batches and self.stages.due:
             # Unlike save_checkpoint, this does not wait for the other processes.
-            self.stages.state["current"] = _copied(trainer._checkpoint_connector.dump_checkpoint())
+            state = trainer._checkpoint_connector.dump_checkpoint()
+            self.stages.state["current"] = _copied(state) | {"served": index + 1}
             self.stages.save()
             SIGNALS.check()
 

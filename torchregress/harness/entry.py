@@ -27,7 +27,7 @@ _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slu
 
 
 def train(arguments: list[str]) -> None:
-    """Run what the command line's overrides describe. A signal ends it with the shell's status for that signal."""
+    """Run what the command line's overrides describe. Signal n ends it with status 128 + n."""
     before = sys.argv[1:]
     try:
         sys.argv[1:] = _arranged(arguments)
@@ -109,7 +109,5 @@ def _explained(error: Exception, arguments: Sequence[str]) -> InputError:
     except InputError as clearer:
         return clearer
     if "Ambiguous value" in str(error):
-        return InputError(
-            f"{str(error).splitlines()[0]}. Write a list as [a,b], or add -m to sweep over both."
-        )
+        return InputError(f"{str(error).splitlines()[0]}. Write a list as [a,b], or sweep with -m.")
     return InputError(" ".join(str(error).partition("Config search path")[0].split()))

@@ -1,4 +1,4 @@
-"""What becomes of one command, or of one job of a sweep: its folder, its failure, and the number it returns."""
+"""One command, or one job of a sweep: its folder, its failure, and the number that it returns."""
 
 import math
 import os
@@ -31,6 +31,9 @@ def single(spec: Spec, overrides: Sequence[str], root: Path | None = None) -> fl
         spec = _recorded(spec, overrides)
         folder = folders.fresh_folder() if root is None else root / folders.job_name(spec)
         folder = folder if spec["output_dir"] is None else Path(str(spec["output_dir"]))
+    if spec["trainer"]["devices"] != 1:
+        # Read as torch loads. DDP would warn, from C++, about an option that the user did not choose.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["RANK"]):
         from torchregress.harness.processes import torchrun_group
         from torchregress.harness.run import follow

@@ -45,7 +45,7 @@ class Log:
 
 @contextmanager
 def logging_to(folder: Path, spec: Spec) -> Iterator[Log]:
-    """The log that `trainer.logger` asks for: csv, null, or a logger's `_target_` and arguments besides csv."""
+    """The log that `trainer.logger` asks for: csv, null, or csv and a logger given by `_target_`."""
     config = spec["trainer"]["logger"]
     logger = None if config in ("csv", None) else _logger(config, folder)
     status = "failed"

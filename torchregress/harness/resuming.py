@@ -23,7 +23,7 @@ def resumed(given: Spec, overrides: Sequence[str]) -> Spec:
             keys.add(free)
         elif override not in record["overrides"]:
             raise InputError(
-                f"A resumed run keeps its settings, so it cannot take {override}. Leave that out, or start anew."
+                f"A resumed run keeps its settings, so it cannot take {override}. Drop it, or start anew."
             )
     if isinstance(spec["trainer"]["logger"], dict) and "trainer.logger" not in keys:
         raise InputError(

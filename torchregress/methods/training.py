@@ -59,17 +59,19 @@ class Stages:
         )
         # Lightning has no option for this. Its handler would turn SIGTERM into an exit with status 0.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        # Under DDP it would also ask after that handler in every step, and so wait for the GPU.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         return trainer
 
-    def fit(self, trainer: Trainer, module: LightningModule, batches: Epochs, **options: Any) -> None:
+    def fit(self, trainer: Trainer, module: LightningModule, batches: Epochs, skip: int = 0, **options: Any) -> None:
         device = trainer.strategy.root_device
-        feed = Feed(batches.to(device), trainer.global_rank, trainer.world_size)
+        feed = Feed(batches.to(device), trainer.global_rank, trainer.world_size, skip)
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _interruptible():
             trainer.fit(module, feed, **options)
 
 
 class _InStep(Callback):
-    """Seeds each step from its number, so that a resumed fit draws the same noise, and stops all ranks at once."""
+    """Seeds each step by its number, so that a resumed fit draws the same noise. Stops all ranks at once."""
 
     def __init__(self, key: str) -> None:
         self.seed = zlib.crc32(key.encode())
