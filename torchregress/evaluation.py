@@ -67,11 +67,12 @@ def gather(model: Model, test: Rows) -> Evidence:
         prediction=model.predict(rows),
         region=_region(model, rows),
         coverage=model.coverage,
-        n_calibration=model.box_calibrator.n_calibration if model.calibrated else None,
+        n_calibration=round(model.box_calibrator.effective_sample_size) if model.calibrated else None,
         features=features,
         targets=model.targets,
         groups=None if rows.group is None else [str(label) for label in rows.group],
         by_group=model.calibrated and model.spec["calibration"]["mondrian"],
+        shifted=bool(len(model.box_calibrator.weights)),
         method=model.spec["method"]["name"],
         usable=_usable(rows),
     )

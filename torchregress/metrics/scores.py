@@ -3,13 +3,16 @@
 Targets are (n,) or (n, d). `reduction="none"` gives one value for each row, in place of their mean.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from torchregress.distributions.law import Law
+from torchregress.distributions import Ensemble, Law, Transformed
+from torchregress.distributions.location import Gaussian, Tailed
+from torchregress.distributions.survival import censored_log_prob
 from torchregress.errors import InputError
 from torchregress.metrics.calibration import cdf_below, cdf_up_to
 from torchregress.metrics.inputs import (
@@ -64,9 +67,8 @@ def censored_nll(
     if lower.shape[1] != 1 or (lower > upper).any():
         raise InputError("Censored rows need one target, with lower at most upper.")
     inside = lower.where(lower.isfinite(), upper.where(upper.isfinite(), 1))
-    log_mass = (cdf_up_to(prediction, upper) - cdf_below(prediction, lower)).log()[:, 0]
     exact = nll(prediction, inside, reduction="none")
-    return reduce(exact.where((lower == upper)[:, 0], -log_mass), reduction)
+    return reduce(exact.where((lower == upper)[:, 0], -_log_mass(prediction, lower, upper)[:, 0]), reduction)
 
 
 def crps(
@@ -170,6 +172,19 @@ def interval_score(
     lower, upper, target = matched(*as_bounds(prediction, level), target)
     miss = (lower - target).relu() + (target - upper).relu()
     return reduce((upper - lower + 2 / (1 - check_level(level)) * miss).mean(1), reduction)
+
+
+def _log_mass(law: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
+    """log P(lower ≤ Y ≤ upper), (n, 1). Far out a difference of CDFs is zero, so tails are used if known."""
+    if isinstance(law, Transformed):
+        return _log_mass(law.base, law.units.encode(lower), law.units.encode(upper))
+    if isinstance(law, Ensemble) and isinstance(law.members, Tailed):
+        ends = (end.to(law.outputs).expand(law.members.batch_shape) for end in (lower, upper))
+        return censored_log_prob(law.members, *ends).logsumexp(0) - math.log(len(law.outputs))
+    if isinstance(law, Normal):
+        loc, scale, _ = matched(law.loc, law.scale, lower)
+        return censored_log_prob(Gaussian(loc, 2 * scale.log()), lower, upper)
+    return (cdf_up_to(law, upper) - cdf_below(law, lower)).log()
 
 
 def _pairs(prediction: Tensor | Distribution, m: int, fair: bool) -> int:

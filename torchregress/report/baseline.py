@@ -13,23 +13,27 @@ from torchregress.report.evidence import Evidence
 FOLDS = 5
 
 
-def model_scores(evidence: Evidence) -> dict[str, Tensor]:
-    """The scores that suit the kind of prediction, each (n,). `mse` is the squared error."""
+def model_scores(evidence: Evidence, unit: Tensor | float = 1.0) -> dict[str, Tensor]:
+    """The scores that suit the kind of prediction, each (n,). `mse` is the squared error.
+
+    All but the likelihood measure each target in its `unit`.
+    """
     law, y = evidence.law, evidence.y
     if evidence.upper is not None:
         if law is None or y.shape[1] > 1:
             return {}
         return {"nll": metrics.censored_nll(law, y, evidence.upper, reduction="none")}
-    scores = _errors(evidence.point, y)
-    if isinstance(evidence.prediction, Quantiles):
-        scores["pinball"] = metrics.pinball_score(evidence.prediction, y, reduction="none")
+    scores = _errors(evidence.point / unit, y / unit)
+    if isinstance(quantiles := evidence.prediction, Quantiles):
+        values = quantiles.values / unit
+        scores["pinball"] = metrics.pinball_score(values, y / unit, quantiles.levels, reduction="none")
     if law is not None:
         scores["nll"] = metrics.nll(law, y, reduction="none")
-        scores["crps"] = metrics.crps(evidence.draws, y, fair=False, reduction="none")
+        scores["crps"] = metrics.crps(evidence.draws / unit, y / unit, fair=False, reduction="none")
     return scores
 
 
-def baseline_scores(evidence: Evidence) -> dict[str, dict[str, Tensor]]:
+def baseline_scores(evidence: Evidence, unit: Tensor | float = 1.0) -> dict[str, dict[str, Tensor]]:
     """The scores of Gaussians with a constant and with a linear mean, cross-fitted on the same rows.
 
     Censored rows get only a constant, by maximum likelihood: log-normal if they are positive.
@@ -43,21 +47,25 @@ def baseline_scores(evidence: Evidence) -> dict[str, dict[str, Tensor]]:
     for held in (fold == index for index in range(FOLDS)):
         slopes, intercepts, _ = ridge(x[~held], y[~held])
         constant[held], linear[held] = y[~held].mean(0), x[held] @ slopes + intercepts
-    return {"Constant": _gaussian_scores(evidence, constant), "Linear": _gaussian_scores(evidence, linear)}
+    return {
+        "Constant": _gaussian_scores(evidence, constant, unit),
+        "Linear": _gaussian_scores(evidence, linear, unit),
+    }
 
 
 def _errors(point: Tensor, y: Tensor) -> dict[str, Tensor]:
     return {"mse": (point - y).square().mean(1), "mae": (point - y).abs().mean(1)}
 
 
-def _gaussian_scores(evidence: Evidence, mean: Tensor) -> dict[str, Tensor]:
+def _gaussian_scores(evidence: Evidence, mean: Tensor, unit: Tensor | float) -> dict[str, Tensor]:
     y = evidence.y
     law = Normal(mean, (y - mean).square().mean(0).sqrt().clamp(min=1e-150))
-    scores = _errors(mean, y) | {"crps": metrics.crps(law, y, reduction="none")}
+    scores = _errors(mean / unit, y / unit)
+    scores["crps"] = metrics.crps(Normal(mean / unit, law.scale / unit), y / unit, reduction="none")
     if isinstance(evidence.prediction, Quantiles):
         levels = evidence.prediction.levels
         values = law.icdf(y.new_tensor(levels)[:, None, None]).transpose(0, 1)
-        scores["pinball"] = metrics.pinball_score(values, y, levels, reduction="none")
+        scores["pinball"] = metrics.pinball_score(values / unit, y / unit, levels, reduction="none")
     # A probability can be compared only with a probability, and a density with a density.
     if evidence.law is not None and evidence.law.discrete:
         mass = law.cdf(y + 0.5) - law.cdf(y - 0.5).where(y > 0, 0)

@@ -31,10 +31,13 @@ SCORES = {"mse": "RMSE", "mae": "MAE", "pinball": "Pinball", "nll": "NLL", "crps
 
 def scores(evidence: Evidence) -> Finding:
     """Paired tests of every score against the stronger baseline, and against ignoring the features."""
-    if not (own := model_scores(evidence)):
+    # Unscaled, the target with the largest units would decide alone.
+    several = len(evidence.targets) > 1
+    unit = evidence.y.std(0).clamp(min=1e-50) if several else 1.0
+    if not (own := model_scores(evidence, unit)):
         return skipped("Censored targets can be scored only by the likelihood of one target.")
-    rivals = baseline_scores(evidence)
-    table = [["", *(SCORES[name] for name in own)]]
+    rivals = baseline_scores(evidence, unit)
+    table = [["Targets standardised" if several else "", *(SCORES[name] for name in own)]]
     for label, rows in ({"This model": own} | rivals).items():
         means = {name: each.mean() ** (0.5 if name == "mse" else 1) for name, each in rows.items()}
         table.append([label, *(number(means.get(name, math.nan)) for name in own)])

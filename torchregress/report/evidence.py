@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchregress import metrics
-from torchregress.distributions.law import Law
+from torchregress.distributions import Law, Transformed
 from torchregress.errors import InputError
 from torchregress.metrics.inputs import as_point, columns, quantile
 from torchregress.predictions import Point, Prediction, Quantiles
@@ -33,6 +33,8 @@ class Evidence:
         upper: The upper ends of censored rows, (n, d), equal to `y` where the target was seen.
         groups: A label for each row.
         by_group: Whether each group was calibrated on its own.
+        shifted: Whether calibration was weighted for covariate shift. `n_calibration` is then what the
+            rows are worth, their effective number.
         examples: Gives the regions of the first so many rows alone, to draw.
         distant: Gives, for some factors, the log-volumes of the first rows' regions when their features lie
             that much farther from the mean.
@@ -52,6 +54,7 @@ class Evidence:
     upper: Tensor | None = None
     groups: Sequence[str] | None = None
     by_group: bool = False
+    shifted: bool = False
     examples: Callable[[int], Region] | None = None
     distant: Callable[[], dict[float, Tensor]] | None = None
     all_rows: Tensor | None = None
@@ -67,6 +70,12 @@ class Evidence:
     @property
     def law(self) -> Law | None:
         return self.prediction if isinstance(self.prediction, Law) else None
+
+    @property
+    def drawn_only(self) -> bool:
+        """Whether the law has no formulas, so that `draws` must spare it from drawing for each figure."""
+        law = self.law.base if isinstance(self.law, Transformed) else self.law
+        return law is not None and not law.exact_cdf
 
     @property
     def censored(self) -> bool:
@@ -96,9 +105,12 @@ class Evidence:
     @cached_property
     def growth(self) -> dict[float, float]:
         """For each factor of `distant`, the median of a region's width over that at the row itself."""
+        if self.distant is None:
+            return {}
+        near = self.log_volume.nan_to_num(math.nan, math.nan, math.nan)
         ratios = {
-            factor: ((far - self.log_volume[: len(far)]).nanmedian() / self.y.shape[1]).exp().item()
-            for factor, far in (self.distant() if self.distant else {}).items()
+            factor: ((far - near[: len(far)]).nanmedian() / self.y.shape[1]).exp().item()
+            for factor, far in self.distant().items()
         }
         return {factor: ratio for factor, ratio in ratios.items() if not math.isnan(ratio)}
 
@@ -126,6 +138,8 @@ class Evidence:
         if isinstance(self.prediction, Quantiles):
             levels = self.prediction.levels
             return quantile(self.prediction, min(max(0.5, levels[0]), levels[-1])).double()
+        if self.drawn_only:
+            return self.draws.mean(0)
         point = as_point(self.prediction).double()
         return point if self.law is None else point.where(point.isfinite(), self.quartiles[1])
 
@@ -150,7 +164,8 @@ class Evidence:
     @cached_property
     def pit(self) -> Tensor:
         assert self.law is not None
-        return metrics.pit(self.law, self.y, self.upper, generator=torch.Generator().manual_seed(0))
+        law = self.draws if self.drawn_only else self.law
+        return metrics.pit(law, self.y, self.upper, generator=torch.Generator().manual_seed(0))
 
     @cached_property
     def normal_scores(self) -> Tensor:

@@ -16,7 +16,7 @@ LEVEL = 0.003
 """The chance that one check faults a correct model. With a dozen checks, that is under 5% for the page."""
 
 
-_OF_THE_OLD_RUN = re.compile(r"[+~]*(method[.=]|output_dir=|calibration=(?!none))")
+_OF_THE_OLD_RUN = re.compile(r"[+~]*(method[.=]|output_dir=|resume=|calibration=(?!none))")
 
 
 class Verdict(StrEnum):

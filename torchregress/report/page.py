@@ -111,12 +111,12 @@ def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, st
         )
     if several and "box_coverage" in metrics:
         tiles.append(("Box coverage", f"{metrics['box_coverage']:.1%}", "all the intervals at once"))
-    if metrics.get("rmse") is not None:
-        tiles.append(
-            ("RMSE", number(metrics["rmse"]), "over all targets" if several else "of the point prediction")
-        )
+    if not several and metrics.get("rmse") is not None:
+        tiles.append(("RMSE", number(metrics["rmse"]), "of the point prediction"))
     calibration = (
-        f"{evidence.n_calibration:,} others calibrated" if evidence.n_calibration else "no calibration"
+        f"{evidence.n_calibration:,} others calibrated" + ", in effect" * evidence.shifted
+        if evidence.n_calibration
+        else "no calibration"
     )
     return [*tiles, ("Test rows", f"{metrics.get('n_test', len(evidence.y)):,}", calibration)]
 

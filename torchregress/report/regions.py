@@ -35,7 +35,7 @@ def plot_regions(
         return _bars(
             region, y[:, 0].double(), (y if upper is None else upper)[:, 0].double(), targets[0], whole
         )
-    figure, axes = panels(len(y), height=2.8)
+    figure, axes = panels(len(y), height=2.8, left=0.8)
     inside, (low, high) = region.contains(y), _frame(*region.bounds(), y)
     low, high = low - int(whole), high + int(whole)
     if y.shape[1] == 2:

@@ -33,9 +33,9 @@ def slices(evidence: Evidence) -> list[Slice]:
         )
     for name, column in zip(evidence.features, evidence.x.T, strict=True):
         if len(values := column.unique()) == 2:
-            found += _named(
-                [f"{name} is {number(value)}" for value in values], metrics.coverage_by_group(covered, column)
-            )
+            flag = values.tolist() == [0, 1]
+            names = [f"not {name}", name] if flag else [f"{name} = {number(value)}" for value in values]
+            found += _named(names, metrics.coverage_by_group(covered, column))
         elif len((parts := metrics.coverage_by_size(covered, column)).labels) > 1:
             ends = [number(end) for end in parts.labels[:-1]]
             middle = [f"{low} < {name} ≤ {high}" for low, high in pairwise(ends)]
