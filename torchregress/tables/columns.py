@@ -33,11 +33,9 @@ def _parse(column: pd.Series, kind: str) -> np.ndarray:
     census = Census(kinds={kind}).update(text)
     if spelling := census.settle():
         return PARSERS[spelling](text)
-    if census.kind:
-        raise InputError(census.complaint(column.name))
     filled = pc.not_equal(text, "none").fill_null(False).to_numpy(zero_copy_only=False)
     refuse(filled & ~readable(text, kind), column, f"which is not a {kind}", _CURES[kind])
-    raise AssertionError("a column without a kind has a stray cell")
+    raise InputError(census.complaint(column.name))
 
 
 _CURES = {
@@ -72,7 +70,7 @@ def _label(text: str) -> str:
     # 3, 03 and 3.0 are one label, since a reader picks among them by what else the column holds.
     if whole := re.fullmatch(r"(-?)0*(\d+)(?:[.,]0*)?", text):
         return whole[1] + whole[2]
-    return re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", " ".join(text.split()))
+    return re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", " ".join(text.split())).removesuffix(".")
 
 
 def as_labels(column: pd.Series) -> tuple[np.ndarray, list[str]]:

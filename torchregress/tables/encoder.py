@@ -1,6 +1,6 @@
 """From a table's features to a network's inputs."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +36,7 @@ class Encoder:
         readings: How each column was read, those left out included.
 
     Example:
-        >>> table = pd.DataFrame({"area": [50.0, None, 90.0, 70.0], "town": ["Oslo", "oslo ", "Bern", "Bern"]})
+        >>> table = pd.DataFrame({"area": [50, None, 90, 70], "town": ["Oslo", "oslo ", "Bern", "Bern"]})
         >>> encoder = Encoder.fit(table)
         >>> encoder.names, encoder.transform(table).shape
         (['area', 'area is missing', 'town=bern', 'town=oslo'], (4, 4))
@@ -162,7 +162,7 @@ class Encoder:
         return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
 
     def transform_error(self, features: pd.DataFrame, x_error: pd.DataFrame) -> np.ndarray:
-        """Standard deviations of the outputs, to first order, from those of the features named in `x_error`."""
+        """Standard deviations of the outputs, to first order, from those of the features in `x_error`."""
         _, x = self._read(features)
         slope = np.where(np.isnan(x), 0, self.scaler.slope(self._filled(x)))
         errors, header = np.zeros((len(x), self.n_outputs), np.float32), Header(self.readings)
@@ -211,7 +211,7 @@ class Encoder:
     def from_state(cls, state: dict[str, Any]) -> "Encoder":
         scaler = Scaler(**{name: np.array(value, np.float64) for name, value in state["scaler"].items()})
         categories = {name: Categories(**value) for name, value in state["categories"].items()}
-        return cls(**state | {"scaler": scaler, "categories": categories})
+        return replace(cls(**state), scaler=scaler, categories=categories)
 
 
 def _values(column: pd.Series, dates: bool) -> np.ndarray:

@@ -121,7 +121,7 @@ def _survey(batches: Iterable[pd.DataFrame], text: Collection[str]) -> dict[str,
         for name, column in batch.items():
             if isinstance(column.dtype, pd.StringDtype) and key(name) not in verbatim:
                 surveys[name].update(column)
-    habits = set()
+    habits: set[str] = set()
     for name, survey in surveys.items():
         fitting = survey.census.fitting
         if survey.census.kind and not fitting:

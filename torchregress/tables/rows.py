@@ -93,14 +93,14 @@ class Rows:
         Features without names are called x0, x1, ..., and targets y, or y0, y1, .... `x_error` has the
         shape of X, or is a DataFrame or dict named by feature.
         """
-        features = _frame(X, "x", matrix=True)
+        features = as_frame(X, "x", matrix=True)
         given = {
             "target": ("y", y), "weight": ("sample_weight", sample_weight), "group": ("groups", groups),
             "exposure": ("exposure", exposure), "event": ("event", event), "lower": ("lower", lower),
             "upper": ("upper", upper), "y_error": ("y_error", y_error), "x_error": ("x_error", x_error),
             "propensity": ("propensity", propensity),
         }  # fmt: skip
-        parts = {role: _frame(data, name) for role, (name, data) in given.items() if data is not None}
+        parts = {role: as_frame(data, name) for role, (name, data) in given.items() if data is not None}
         for role, part in parts.items():
             if len(part) != len(features):
                 raise InputError(
@@ -114,7 +114,8 @@ class Rows:
         return assemble(features, parts)
 
 
-def _frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
+def as_frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
+    """Any array-like as a frame numbered from 0, whose columns are called after `name` if they have none."""
     if isinstance(data, dict) or (isinstance(data, pd.Series) and not matrix):
         data = pd.DataFrame(data) if isinstance(data, dict) else data.to_frame(data.name or name)
     if isinstance(data, pd.DataFrame):
@@ -128,7 +129,7 @@ def _frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
         data = data.detach().cpu()
         data = data.double() if data.is_floating_point() else data
     elif hasattr(data, "to_pandas"):
-        return _frame(data.to_pandas(), name, matrix)
+        return as_frame(data.to_pandas(), name, matrix)
     try:
         array = np.asarray(data)
     except ValueError:

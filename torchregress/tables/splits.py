@@ -69,7 +69,8 @@ def split_rows(
 
     Example:
         >>> rows = Rows.from_arrays(np.zeros((250, 1)), np.zeros(250))
-        >>> split = split_rows(rows, coverage=0.9, test_fraction=0.2, validation_fraction=0.1, folds=4, seed=0)
+        >>> split = split_rows(rows, coverage=0.9, test_fraction=0.2, validation_fraction=0.1, folds=4,
+        ...                    seed=0)
         >>> len(split.train), len(split.calibration), len(split.test), split.n_folds
         (170, 30, 50, 4)
     """
@@ -146,7 +147,7 @@ def _units(rows: Rows, generator: np.random.Generator) -> np.ndarray:
 
 
 def _carve(pool: np.ndarray, units: np.ndarray, count: int, least: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """The rest of the pool, and its highest units: as near `count` rows as they allow, but `least` or more."""
+    """The rest of the pool, and its highest units: as near `count` rows as can be, but `least` or more."""
     distinct, sizes = np.unique(units[pool], return_counts=True)
     taken = np.cumsum(sizes[:0:-1])
     if not len(taken):
