@@ -8,6 +8,7 @@ from torchregress.distributions import as_law
 from torchregress.regions import Box
 from torchregress.report import Evidence, Verdict, checklist
 from torchregress.report.findings import best_cure
+from torchregress.spec import choices
 
 
 def problems(evidence):
@@ -51,6 +52,7 @@ def test_a_planted_fault_is_flagged_with_its_cure(faulty, name, check, cure):
     findings = checklist(faulty(name))
     assert findings[check].verdict is Verdict.FAIL
     assert best_cure(findings) == cure
+    assert {name for finding in findings.values() for name in finding.methods} <= set(choices("method"))
     assert (findings["modes"].verdict is Verdict.FAIL) == (check == "modes")
 
 

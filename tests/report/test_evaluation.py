@@ -36,7 +36,7 @@ def model():
 def test_a_well_specified_fit_passes_and_scores_as_the_truth_does(model, tmp_path):
     x, y = table(800, seed=1)
     figures, findings = report_model(tmp_path / "report.html", model, Rows.from_arrays(x, y))
-    assert [key for key, finding in findings.items() if finding.verdict is Verdict.FAIL] == []
+    assert figures["problems"] == ""
     assert findings["ood"].verdict is not Verdict.SKIPPED
     errors = y[:, 0] - 0.3 * x["size"]
     assert figures["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), abs=0.03)

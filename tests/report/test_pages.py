@@ -128,5 +128,5 @@ def test_a_suite_page_keeps_names_as_text(tmp_path, keys):
     report.write_suite_report(tmp_path / "report.html", ROWS, keys, title=NAMES[0])
     page = Page(tmp_path / "report.html")
     assert "script" not in page.tags
-    assert {NAMES[0], "∞", "2.667 ± 1.2" if len(keys) == 2 else "3.167 ± 0.79"} <= set(page.text)
+    assert {NAMES[0], "∞", "2.7 ± 1.2" if len(keys) == 2 else "3.17 ± 0.79"} <= set(page.text)
     assert all(name in page.plots[0] for name in ("$x$", "$v$"))

@@ -117,3 +117,16 @@ def number(value: Tensor | float) -> str:
     if math.isnan(value := float(value)):
         return "–"
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}".replace("inf", "∞")
+
+
+def with_error(mean: float, error: float) -> str:
+    """A mean and its standard error, both to the error's second digit.
+
+    Example:
+        >>> with_error(4.02, 0.0231), with_error(4.02, math.nan)
+        ('4.020 ± 0.023', '4.02')
+    """
+    if not (1e-6 < error < 1e9 and abs(mean) < 1e9):
+        return number(mean) + (f" ± {error:.2g}" if error > 1e-12 * abs(mean) else "")
+    decimals = max(0, 1 - math.floor(math.log10(error)))
+    return f"{mean:,.{decimals}f} ± {error:,.{decimals}f}"

@@ -33,10 +33,16 @@ def report_model(
     command: Sequence[str] | None = None,
     notes: Sequence[str] = (),
 ) -> tuple[dict[str, Any], dict[str, Finding]]:
-    """Evaluate a fitted model and `write_report`, sharing the work. Returns the metrics and the findings."""
+    """Evaluate a fitted model and `write_report`, sharing the work.
+
+    Returns:
+        The metrics, with the keys of the failed checks under "problems", and the findings.
+    """
     evidence = gather(model, test)
     metrics = evaluate(model, test, evidence)
-    return metrics, write_report(path, evidence, metrics, command, notes)
+    findings = write_report(path, evidence, metrics, command, notes)
+    problems = [key for key, finding in findings.items() if finding.verdict is Verdict.FAIL]
+    return metrics | {"problems": ",".join(problems)}, findings
 
 
 def write_report(

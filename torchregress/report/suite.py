@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from torchregress.errors import InputError, unknown
 from torchregress.report.figures import COLOURS, GREY, INK, LITERAL, embed, label, panels, short
-from torchregress.report.findings import number
+from torchregress.report.findings import number, with_error
 from torchregress.report.html import write_page
 
 Rows = Sequence[Mapping[str, Any]]
@@ -87,11 +87,7 @@ def write_suite_report(
     names = summary.columns.unique(0)
     table = [[*keys, "runs", *names]]
     for labels, (_, line) in zip(summary.index.to_frame().to_numpy(), summary.iterrows(), strict=True):
-        cells = [_cell(line[name, "mean"], line[name, "sem"]) for name in names]
+        cells = [with_error(line[name, "mean"], line[name, "sem"]) for name in names]
         table.append([*labels, number(line[:, "count"].max()), *cells])
     plot = embed(plot_summary(summary))
     write_page(path, "suite.html", title=title, notes=notes, rows=table, keys=len(keys), plot=plot)
-
-
-def _cell(mean: float, error: float) -> str:
-    return number(mean) + (f" ± {number(float(f'{error:.2g}'))}" if error > 0 else "")
