@@ -86,8 +86,9 @@ def _run(command: str, arguments: list[str]) -> None:
         options = _parse(command, arguments)
         from torchregress.commands import calibrate_file, predict_file
 
-        run = predict_file if command == "predict" else calibrate_file
-        print(*run(*map(options.pop, _REQUIRED), **options), sep="\n")
+        run: Callable[..., list[str]] = predict_file if command == "predict" else calibrate_file
+        paths = [options.pop(name) for name in _REQUIRED]
+        print(*run(*paths, **options), sep="\n")
 
 
 def _parse(command: str, arguments: list[str]) -> dict[str, Any]:

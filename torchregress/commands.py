@@ -128,7 +128,7 @@ def _findings(model: Model, tally: Counter[str]) -> Iterator[str]:
         yield "This model is not calibrated, so its intervals have no guarantee. See torchregress calibrate."
     if tally["scored"]:
         share = tally["inside"] / tally["scored"]
-        yield f"Region coverage {share:.3f} on {tally['scored']:,} rows with targets (asked: {model.coverage})."
+        yield f"Region coverage {share:.3f} on {tally['scored']:,} rows (asked for {model.coverage})."
     if tally["far"]:
         yield f"Rows far outside the training data, where intervals may fail: {tally['far']:,} (far_outside)."
 

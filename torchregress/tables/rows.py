@@ -116,6 +116,8 @@ class Rows:
 
 def as_frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
     """Any array-like as a frame numbered from 0, whose columns are called after `name` if they have none."""
+    if hasattr(data, "toarray"):
+        raise InputError(f"Sparse input is not supported. Pass {name}.toarray().")
     if isinstance(data, dict) or (isinstance(data, pd.Series) and not matrix):
         data = pd.DataFrame(data) if isinstance(data, dict) else data.to_frame(data.name or name)
     if isinstance(data, pd.DataFrame):
@@ -123,8 +125,6 @@ def as_frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
             unnamed = data.columns.equals(pd.RangeIndex(data.shape[1]))
             data = data.rename(columns=(lambda i: f"{name}{i}") if unnamed else str)
         return data.reset_index(drop=True)
-    if hasattr(data, "toarray"):
-        raise InputError(f"Sparse input is not supported. Pass {name}.toarray().")
     if hasattr(data, "detach"):
         data = data.detach().cpu()
         data = data.double() if data.is_floating_point() else data
