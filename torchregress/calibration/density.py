@@ -91,10 +91,12 @@ class CTI(Calibrator):
         rarer = min(self.aim, 1 - self.aim) if self.per_row else 1 - self.aim
         count = max(count, min(4096, 2 ** math.ceil(math.log2(4 / rarer))))
         count = count if law.stratified or not self.per_row else max(count, law.resolution)
+        # A little of the mean parts the rows whose quantile falls on the very same whole number.
+        weights = _kernel(count, self.aim).lerp(torch.tensor(1 / count).double(), 0.05 * law.discrete)
         origins, tops = [], []
         for _, part in law.blocks(count):
             log_p = part.log_prob(part.points(count)).T.sort().values.double().clamp(-1e30, 1e30)
-            origins.append(log_p @ _kernel(count, self.aim).to(log_p) if self.per_row else 0 * log_p[:, 0])
+            origins.append(log_p @ weights.to(log_p) if self.per_row else 0 * log_p[:, 0])
             # Not the very highest, which may leave a set with no volume.
             tops.append(log_p[:, -1 - max(1, int(count * min(0.02, (1 - self.aim) / 4)))])
         return torch.cat(origins), torch.cat(tops)

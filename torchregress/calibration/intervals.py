@@ -143,10 +143,13 @@ def _equal_tailed(prediction: Law | Quantiles, band: Band) -> Faces:
     d = prediction.event_shape[0] if isinstance(prediction, Law) else prediction.values.shape[-1]
     tail = _tail(band.aim, d)
     lower, upper = quantiles(prediction, tail, 1 - tail)
-    if band.censoring is not None:
-        # An open face misses nothing, so the opposite one takes its share.
-        _, floor, ceiling, _ = band.limits(lower)
-        below, above, alone = lower <= floor, upper >= ceiling, quantiles(prediction, 2 * tail, 1 - 2 * tail)
+    _, floor, ceiling, _ = band.limits(lower)
+    below, above = lower <= floor, upper >= ceiling
+    if isinstance(prediction, Law):
+        below, above = below | (lower <= prediction.low), above | (upper >= prediction.high)
+    if (below | above).any():
+        # A face that is open, or at the end of the support, misses nothing: the opposite one takes its share.
+        alone = quantiles(prediction, 2 * tail, 1 - 2 * tail)
         lower = alone[0].where(above, lower).masked_fill(below, -math.inf)
         upper = alone[1].where(below, upper).masked_fill(above, math.inf)
     scale = prediction.scale if isinstance(prediction, Quantiles) else 1.0

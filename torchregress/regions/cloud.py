@@ -13,7 +13,7 @@ from torchregress.errors import InputError
 
 def cloud_size(law: Law) -> int:
     """How many points measure a set. Their weights grow more uneven with the dimension."""
-    return 2048 if law.event_shape[0] <= 4 else 8192
+    return 4096 if law.event_shape[0] == 2 else 8192
 
 
 class Cloud:
@@ -100,7 +100,9 @@ class Cloud:
         stretch = ((self.d + 2 * excess) / (self.d + 1)).sqrt()
         root = torch.linalg.cholesky_ex(matrix).L * stretch[:, None, None]
         gaussian = torch.distributions.MultivariateNormal(mean, scale_tril=root, validate_args=False)
-        extra = mean + torch.einsum("nij,sj->sni", root, shells(len(points), self.d)[1].to(root))
+        # The next stretch of the sequence, so that its errors do not repeat those of the law's points.
+        noise = shells(2 * len(points), self.d)[1][len(points) :]
+        extra = mean + torch.einsum("nij,sj->sni", root, noise.to(root))
         points = torch.cat([points, extra.to(points)])
         log_p = torch.cat([log_p, self.law.log_prob(points[len(log_p) :])])
         return (
