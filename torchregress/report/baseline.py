@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.distributions import Distribution, LogNormal, Normal
 
 from torchregress import metrics
-from torchregress.predictions import Quantiles
 from torchregress.regression import ridge
 from torchregress.report.evidence import Evidence
 
@@ -24,7 +23,7 @@ def model_scores(evidence: Evidence, unit: Tensor | float = 1.0) -> dict[str, Te
             return {}
         return {"nll": metrics.censored_nll(law, y, evidence.upper, reduction="none")}
     scores = _errors(evidence.point / unit, y / unit)
-    if isinstance(quantiles := evidence.prediction, Quantiles):
+    if (quantiles := evidence.quantiles) is not None:
         values = quantiles.values / unit
         scores["pinball"] = metrics.pinball_score(values, y / unit, quantiles.levels, reduction="none")
     if law is not None:
@@ -62,8 +61,8 @@ def _gaussian_scores(evidence: Evidence, mean: Tensor, unit: Tensor | float) -> 
     law = Normal(mean, (y - mean).square().mean(0).sqrt().clamp(min=1e-150))
     scores = _errors(mean / unit, y / unit)
     scores["crps"] = metrics.crps(Normal(mean / unit, law.scale / unit), y / unit, reduction="none")
-    if isinstance(evidence.prediction, Quantiles):
-        levels = evidence.prediction.levels
+    if evidence.quantiles is not None:
+        levels = evidence.quantiles.levels
         values = law.icdf(y.new_tensor(levels)[:, None, None]).transpose(0, 1)
         scores["pinball"] = metrics.pinball_score(values / unit, y / unit, levels, reduction="none")
     # A probability can be compared only with a probability, and a density with a density.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress.metrics.conditional import equal_bins
-from torchregress.predictions import Point, Quantiles
+from torchregress.predictions import Point
 from torchregress.report.baseline import baseline_scores, model_scores
 from torchregress.report.evidence import Evidence
 from torchregress.report.findings import (
@@ -92,10 +92,10 @@ def pit(evidence: Evidence) -> Finding:
 
 def variance_collapse(evidence: Evidence) -> Finding:
     """Whether far too many targets miss the model's own interval, overall or where it is most confident."""
-    prediction, y = evidence.prediction, evidence.y
+    prediction, y = evidence.quantiles, evidence.y
     if evidence.law is not None:
         rate, missed = 0.1, (evidence.pit - 0.5).abs() > 0.45
-    elif isinstance(prediction, Quantiles) and _plain(evidence) and len(prediction.levels) > 1:
+    elif prediction is not None and len(prediction.levels) > 1:
         rate, slack = 1 - prediction.levels[-1] + prediction.levels[0], 0.5 * evidence.whole
         missed = (y + slack < prediction.values[:, 0]) | (y - slack > prediction.values[:, -1])
     else:
@@ -133,17 +133,13 @@ def reliability_curve(evidence: Evidence) -> tuple[Tensor, Tensor] | None:
     if evidence.law is not None:
         levels = torch.tensor([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95], dtype=torch.float64)
         return levels, metrics.calibration_curve((2 * evidence.pit - 1).abs(), levels)
-    if not isinstance(evidence.prediction, Quantiles) or not _plain(evidence):
+    if evidence.quantiles is None:
         return None
-    levels, values = evidence.y.new_tensor(evidence.prediction.levels), evidence.prediction.values
+    levels, values = evidence.y.new_tensor(evidence.quantiles.levels), evidence.quantiles.values
     y, slack = evidence.y[:, None], 0.5 * evidence.whole
     # A quantile at a tied value is right if its level lies anywhere in the step there.
     below, up_to = (y + slack < values).double().mean(0), (y - slack <= values).double().mean(0)
     return levels, levels[:, None].clamp(below, up_to)
-
-
-def _plain(evidence: Evidence) -> bool:
-    return not evidence.censored and "expectile" not in evidence.method
 
 
 def _losses(one: dict[str, Tensor], other: dict[str, Tensor]) -> list[str]:

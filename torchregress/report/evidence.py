@@ -72,6 +72,12 @@ class Evidence:
         return self.prediction if isinstance(self.prediction, Law) else None
 
     @property
+    def quantiles(self) -> Quantiles | None:
+        """Predicted quantiles that the targets can test: not expectiles, nor under censoring."""
+        plain = not self.censored and "expectile" not in self.method
+        return self.prediction if plain and isinstance(self.prediction, Quantiles) else None
+
+    @property
     def drawn_only(self) -> bool:
         """Whether the law has no formulas, so that `draws` must spare it from drawing for each figure."""
         law = self.law.base if isinstance(self.law, Transformed) else self.law
