@@ -43,11 +43,14 @@ def test_predictions_equal_the_estimators(capsys):
 
 
 def test_pieces_are_the_region():
-    out, y = predict("region=true", "log_volume=true", output="out.parquet"), read_table("new.csv").y
+    out, y = (
+        predict("region=true", "log_volume=true", output="out.parquet"),
+        read_table("new.csv")[["y"]].values,
+    )
     lower, upper = (out.filter(regex=rf"piece\d_{end}").to_numpy() for end in ("lower", "upper"))
     assert (out.n_pieces == 2).mean() > 0.9
     np.testing.assert_allclose(np.log(np.nansum(upper - lower, 1)), out.log_volume, atol=1e-4)
-    assert ((lower.T <= y.values) & (y.values <= upper.T)).any(0).tolist() == out.in_region.tolist()
+    assert ((lower <= y) & (y <= upper)).any(1).tolist() == out.in_region.tolist()
     hull = predict("region=true", "pieces=1")
     np.testing.assert_allclose(hull.y_piece1_upper, np.nanmax(upper, 1), 1e-6)
 

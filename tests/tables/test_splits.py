@@ -1,0 +1,67 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchregress.errors import InputError
+from torchregress.tables import Roles, Rows, split_rows
+
+
+def split(n, coverage=0.9, seed=0, **columns):
+    table = pd.DataFrame({"x": 0.0, "y": np.arange(n), **columns})
+    rows = Roles(target="y", **{role: role for role in columns}).select(table)
+    return split_rows(rows, coverage=coverage, test_fraction=0.2, validation_fraction=0.1, folds=4, seed=seed)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.integers(60, 400), st.integers(1, 5), st.integers(0, 99))
+def test_groups_never_straddle(n, size, seed):
+    group = np.arange(n) // size
+    parts = split(n, seed=seed, group=group)
+    sets = [parts.calibration, parts.test, *(parts.train[parts.fold == k] for k in range(-1, parts.n_folds))]
+    assert sorted(np.concatenate(sets)) == list(range(n))
+    assert sum(len(set(group[rows])) for rows in sets) == len(set(group))
+    assert len(parts.calibration) >= 9 and "approximate" in parts.notes[0]
+
+
+def test_later_rows_calibrate_and_test():
+    time = np.random.default_rng(0).integers(0, 50, 300)
+    parts = split(300, time=time)
+    sets = [parts.train[parts.fold < 0], parts.train[parts.fold == 0], parts.calibration, parts.test]
+    assert all(time[sets[i]].max() < time[sets[i + 1]].min() for i in range(3)) and parts.n_folds == 1
+
+
+def test_own_split_is_kept_and_completed():
+    parts = split(200, split=["Train"] * 120 + ["val"] * 20 + ["test"] * 60)
+    assert parts.test.tolist() == list(range(140, 200)) and parts.calibration.max() < 120
+    assert parts.train[parts.fold == 0].tolist() == list(range(120, 140))
+
+
+def test_the_rows_asked_for_are_enough():
+    assert len(split(10, coverage=0.5).calibration) == 2
+    with pytest.raises(InputError, match="at least 22 in all"):
+        split(21)
+    assert len(split(22).calibration) == 9
+
+
+@pytest.mark.parametrize(
+    ("roles", "message"),
+    [
+        ({"sample_weight": [1, -1]}, "'sample_weight' has '-1' in row 2"),
+        ({"exposure": [0, 1]}, "'exposure' has '0' in row 1"),
+        ({"lower": [0, 3], "upper": [1, 2]}, "'lower' has '3' in row 2"),
+        ({"event": [1, 2]}, "'event' has '2' in row 2"),
+        ({"groups": [1]}, "groups has 1"),
+        ({"y": [1, np.nan]}, "NaN"),
+    ],
+)
+def test_bad_roles_are_named(roles, message):
+    with pytest.raises(InputError, match=message):
+        Rows.from_arrays([[0], [1]], **{"y": [1, 2]} | roles)
+
+
+def test_empty_bounds_are_open():
+    table = pd.DataFrame({"x": 0, "a": [1, None, 2, None], "b": [3, 5, None, None]})
+    rows = Roles(lower="a", upper="b").select(table)
+    assert rows.y[:, 0].tolist() == [2, 5, 2] and rows.extras["lower"][:, 0].tolist() == [1, -np.inf, 2]
