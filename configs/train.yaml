@@ -31,14 +31,14 @@ trainer:
   threads: 1  # on networks this small, more threads cost more than they give
   max_epochs: null  # by default chosen from the number of rows
   batch_size: null  # likewise
-  learning_rate: 5.0e-3
-  weight_decay: 0.01
+  learning_rate: 0.01
+  weight_decay: 1.2  # summed over the run's steps
   validation_fraction: 0.1
   folds: 4  # members validate on different rows, so that the ensemble trains on all of them
   test_fraction: 0.2
   progress: true
   logger: csv  # or null, or {_target_: a Lightning logger, and its arguments}
-  checkpoint_seconds: 10
+  checkpoint_seconds: 2
   rows_in_memory: null  # a longer Parquet file is read in batches; by default 25 million cells' worth
 
 hydra:

@@ -112,6 +112,21 @@ class PrecisionFactor(nn.Module):
         unit = torch.eye(d, dtype=raw.dtype, device=raw.device).flatten().expand(*raw.shape[:-1], -1)
         return diagonal.unsqueeze(-1) * unit.index_copy(-1, rows * d + columns, extra).unflatten(-1, (d, d))
 
+    def measure(self, raw: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """|L v|² and log det L, each (..., n), from numbers (..., size, n) and vectors (..., d, n).
+
+        With the rows on the last axis and L never formed, this is several times quicker than `forward`.
+        """
+        if self.mode == "low_rank":
+            factors = self(raw.mT)
+            return transform(factors, vectors.mT).square().sum(-1), log_det(factors)
+        log_scales, extra = raw.split([self.d, self.size - self.d], -2)
+        if self.size > self.d:
+            rows, columns = torch.tril_indices(self.d, self.d, -1, device=raw.device)
+            vectors = vectors.index_add(-2, rows, extra * vectors.index_select(-2, columns))
+        log_diagonal = log_scales.neg().clamp(-15, 15)
+        return (vectors * log_diagonal.exp()).square().sum(-2), log_diagonal.sum(-2)
+
     def inverse(self, factors: Tensor) -> Tensor:
         """The numbers whose factors equal `factors` in "full" mode, and resemble them in the others."""
         d = self.d

@@ -8,26 +8,33 @@ import torch
 from torch import Tensor, nn
 
 from torchregress.backbones.base import Backbone, BatchedLinear
+from torchregress.errors import InputError
+
+_MOST_WAVES = 384
 
 
 class PeriodicEmbedding(nn.Module):
-    """Appends sin(2π f x + φ), with learned f and φ, for some columns (Gorishniy et al., 2022).
+    """a sin(2π f x + φ), with learned a, f and φ, for some columns (Gorishniy et al., 2022).
 
     It lets a small network follow sharp changes along one feature, such as a map coordinate.
+
+    Args:
+        waves: How many to make for each column.
+        frequency: The spread of each member's first frequencies, (members, 1, 1).
     """
 
     columns: Tensor
 
-    def __init__(self, members: int, columns: Sequence[int], waves: int, frequency: float) -> None:
+    def __init__(self, columns: Sequence[int], waves: int, frequency: Tensor) -> None:
         super().__init__()
         self.register_buffer("columns", torch.tensor(columns).long().repeat_interleave(waves), False)
-        shape = members, 1, len(self.columns)
+        shape = len(frequency), 1, len(self.columns)
         self.frequencies = nn.Parameter(2 * math.pi * frequency * torch.randn(shape))
         self.phases = nn.Parameter(2 * math.pi * torch.rand(shape))
+        self.amplitudes = nn.Parameter((0.3 * frequency).clamp(max=0.3).expand(shape).clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        waves = self.phases.addcmul(self.frequencies, x.index_select(-1, self.columns)).sin()
-        return torch.cat([x.expand(len(waves), -1, -1), waves], -1)
+        return self.phases.addcmul(self.frequencies, x.index_select(-1, self.columns)).sin() * self.amplitudes
 
 
 class MLP(Backbone):
@@ -36,13 +43,16 @@ class MLP(Backbone):
     Args:
         continuous: The columns that hold many-valued numbers.
         width, depth: The size and number of the hidden layers.
-        waves: Periodic features for each continuous column.
+        waves: Periodic features for each continuous column. Wide tables get fewer.
         frequency: The spread of their first frequencies, in cycles per standard deviation.
+        dropout: The share of hidden units dropped in training. Like `frequency`, it can differ by member.
 
     Example:
         >>> MLP(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
         torch.Size([4, 10, 2])
     """
+
+    dropout: Tensor
 
     def __init__(
         self,
@@ -53,17 +63,31 @@ class MLP(Backbone):
         continuous: Sequence[int] = (),
         width: int = 64,
         depth: int = 3,
-        waves: int = 0,
-        frequency: float = 0.3,
+        waves: int = 8,
+        frequency: float | Sequence[float] = 0.15,
+        dropout: float | Sequence[float] = 0.0,
     ) -> None:
         super().__init__(p, outputs, locations, members)
-        layers: list[nn.Module] = []
-        if waves and continuous:
-            layers.append(PeriodicEmbedding(members, continuous, waves, frequency))
+        frequencies, rates = (
+            torch.tensor(each).float().expand(members).reshape(-1, 1, 1) for each in (frequency, dropout)
+        )
+        if min(width, depth) < 1 or waves < 0 or not ((rates >= 0) & (rates < 1)).all():
+            raise InputError("The backbone needs width ≥ 1, depth ≥ 1, waves ≥ 0 and 0 ≤ dropout < 1.")
+        self.drops = bool(rates.any())
+        self.register_buffer("dropout", rates.clone(), persistent=False)
+        waves = min(waves, _MOST_WAVES // len(continuous)) if continuous else 0
+        self.embedding = PeriodicEmbedding(continuous, waves, frequencies) if waves else None
         sizes = [p + waves * len(continuous)] + depth * [width]
-        for a, b in pairwise(sizes):
-            layers += [BatchedLinear(members, a, b), nn.SiLU()]
-        self.layers = nn.Sequential(*layers, BatchedLinear(members, sizes[-1], outputs, zero=True))
+        # One weight for each feature lets training mute a useless one in a single place.
+        self.relevance = nn.Parameter(torch.ones(members, 1, p))
+        self.hidden = nn.ModuleList(BatchedLinear(members, a, b) for a, b in pairwise(sizes))
+        self.last = BatchedLinear(members, width, outputs, zero=True)
 
     def body(self, x: Tensor) -> Tensor:
-        return self.layers(x)
+        x = torch.cat([x * self.relevance, *([self.embedding(x)] if self.embedding else [])], -1)
+        for layer in self.hidden:
+            x = nn.functional.silu(layer(x))
+            if self.training and self.drops:
+                # The members share the random numbers, which would otherwise cost as much as the layer.
+                x = x * ((torch.rand_like(x[0]) >= self.dropout) / (1 - self.dropout))
+        return self.last(x)

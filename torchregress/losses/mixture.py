@@ -1,5 +1,6 @@
 """Mixture density networks."""
 
+import math
 import warnings
 
 import torch
@@ -152,19 +153,25 @@ class AnchoredMixtureLoss(Loss):
         own = torch.cat([centres.flatten(), self.precision.inverse(factors).flatten()]) / self.gain
         return slopes, torch.cat([intercepts, torch.zeros_like(intercepts), log_weights, own])
 
-    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor, Parameters]:
-        location, log_scale, logits, centres, raw = outputs.split(self.sizes, -1)
-        centres, raw = (self.gain * part.unflatten(-1, (self.K, -1)) for part in (centres, raw))
-        return location, log_scale.clamp(-15, 15), (logits.log_softmax(-1), centres, self.precision(raw))
+    def _split(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        """The outputs' parts with the rows on the last axis, along which a CPU can vectorise."""
+        location, log_scale, logits, *own = outputs.mT.contiguous().split(self.sizes, -2)
+        centres, raw = (self.gain * part.unflatten(-2, (self.K, -1)) for part in own)
+        return location, log_scale.clamp(-15, 15), logits.log_softmax(-2), centres, raw
 
     def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
-        location, log_scale, mixture = self._split(y_pred)
-        same_shape(location.shape, target)
-        standard = transform(self.whitener, target - location) * log_scale.neg().exp()
-        return log_scale.sum(-1) - log_det(self.whitener) - mixture_log_prob(standard, *mixture)
+        location, log_scale, log_weights, centres, raw = self._split(y_pred)
+        same_shape(location.mT.shape, target)
+        standard = self.whitener @ (target.mT - location) * log_scale.neg().exp()
+        distances, log_dets = self.precision.measure(raw, standard.unsqueeze(-3) - centres)
+        constant = self.d / 2 * math.log(2 * math.pi) - log_det(self.whitener)
+        return constant + log_scale.sum(-2) - (log_weights + log_dets).sub(distances, alpha=0.5).logsumexp(-2)
 
     def predict(self, outputs: Tensor) -> GaussianMixture:
-        location, log_scale, (log_weights, centres, factors) = self._split(outputs)
+        location, log_scale, log_weights, centres, raw = (
+            part.movedim(-1, 1) for part in self._split(outputs)
+        )
+        factors = self.precision(raw)
         scale = log_scale.exp().unsqueeze(-2)
         centres = location.unsqueeze(-2) + transform(invert(self.whitener), scale * centres)
         return _pool(log_weights, centres, (factors / scale.unsqueeze(-2)) @ self.whitener)

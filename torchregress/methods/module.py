@@ -1,6 +1,7 @@
 """The one LightningModule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,17 @@ from torch import Tensor, nn
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 
+ADAMW = partial(torch.optim.AdamW, lr=5e-3, fused=True)
+
 
 class RegressionModule(LightningModule):
     """Trains backbone → head → loss with a one-cycle schedule and gradients clipped at norm 1.
 
     A batch is a pair (x, y), for which it minimises `loss(head(backbone(x)), y)`, or a `Batch` from
-    `RegressionDataModule`, for which it minimises the sum of the members' `loss.objective`.
+    `RegressionDataModule`, for which it minimises the mean of the members' `loss.objective`.
+
+    Args:
+        optimizer: Makes the optimiser from the parameters. Its learning rate is the schedule's peak.
 
     Example:
         >>> from torchregress.losses import GaussianNLLLoss
@@ -29,13 +35,12 @@ class RegressionModule(LightningModule):
         backbone: nn.Module,
         loss: nn.Module,
         head: nn.Module | None = None,
-        learning_rate: float = 5e-3,
-        weight_decay: float = 0.01,
+        optimizer: Callable[..., torch.optim.Optimizer] = ADAMW,
     ) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
         self.loss: Any = loss
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.optimizer = optimizer
         self._losses: list[Tensor] = []
 
     def forward(self, x: Tensor) -> Tensor:
@@ -78,9 +83,7 @@ class RegressionModule(LightningModule):
         self.log("train_loss", loss, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(
-            self.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True
-        )
+        optimizer = self.optimizer(self.parameters())
         steps = max(self.trainer.estimated_stepping_batches, 1)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step / steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

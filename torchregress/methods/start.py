@@ -15,11 +15,15 @@ from torchregress.losses.mixture import fit_mixture, whitened_residuals
 from torchregress.regression import ridge
 
 
+def component_counts(n: int, d: int, rows_each: int) -> list[int]:
+    """Those K of 1, 2, 4 and 8 that leave about twice `rows_each` of `n` rows for each parameter."""
+    return [K for K in (1, 2, 4, 8) if K == 1 or K * (d + 1) * (d + 2) * rows_each <= n]
+
+
 def choose_components(training: Batch, validation: Batch) -> int:
-    """The smallest K of 1, 2, 4 and 8 that validation cannot tell from the best, for a linear model."""
+    """The smallest K that validation cannot tell from the best, for a linear model."""
     slopes, intercepts, whitener, residuals = whitened_residuals(training)
-    n, d = residuals.shape
-    candidates = [K for K in (1, 2, 4, 8) if K == 1 or K * (d + 1) * (d + 2) * 3 <= n]
+    candidates = component_counts(*residuals.shape, 6)
     if len(validation["x"]) < 2:
         return candidates[-1]
     held_out = transform(whitener, validation["y"] - validation["x"] @ slopes - intercepts)

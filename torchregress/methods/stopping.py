@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from torchregress.losses.base import Batch
@@ -13,7 +14,8 @@ from torchregress.methods.module import RegressionModule
 class BestWeights(Callback):
     """Validates after each epoch, and leaves each member with the weights of its own best epoch.
 
-    The starting weights are kept unless an epoch beats them by more than the standard error of the
+    What it judges and keeps is a running average of the weights over the last twentieth of the steps, which
+    is steadier than the weights themselves. The starting weights are kept unless an epoch beats them by more than the standard error of the
     difference, since the best of many epochs is otherwise often just the luckiest.
 
     Args:
@@ -22,47 +24,58 @@ class BestWeights(Callback):
         separately: Whether all parameters have the members on their first axis.
 
     Attributes:
-        best, best_epoch: Each member's lowest validation loss, and its epoch (-1 for the start).
+        losses, best_epoch: Each member's row losses at its best epoch, and that epoch (-1 for the start).
     """
 
     def __init__(self, rows: Batch, patience: int, separately: bool) -> None:
         self.rows, self.patience, self.separately = rows, patience, separately
         self.weights: list[Tensor] = []
-        self.start = self.best = self.best_epoch = torch.empty(0)
+        self.average: list[Tensor] = []
+        self.start = self.losses = self.best_epoch = torch.empty(0)
 
     def on_train_start(self, trainer: Trainer, module: RegressionModule) -> None:  # type: ignore[override]
         self.rows = {name: value.to(module.device) for name, value in self.rows.items()}
+        self._live = [parameter.data for parameter in module.parameters()]
+        self._rate = min(20 / trainer.estimated_stepping_batches, 1)
         if not self.weights:
-            self.weights = [parameter.detach().clone() for parameter in module.parameters()]
-            self.start = self._losses(module)
-            self.best = self.start.mean(1)
-            self.best_epoch = torch.full_like(self.best, -1, dtype=torch.long)
+            self.weights, self.average = ([live.clone() for live in self._live] for _ in range(2))
+            self.start = self.losses = self._judge(module)
+            self.best_epoch = torch.full((len(self.start),), -1)
+        self.load_state_dict(move_data_to_device(self.state_dict(), module.device))
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        torch._foreach_lerp_(self.average, self._live, max(self._rate, 4 / (trainer.global_step + 3)))
 
     def on_train_epoch_end(self, trainer: Trainer, module: RegressionModule) -> None:  # type: ignore[override]
-        losses = self._losses(module)
-        gains = self.start - losses
-        sure = gains.mean(1) > gains.std(1).nan_to_num(0) / gains.shape[1] ** 0.5
-        better = sure & (losses.mean(1) < self.best)
-        self.best = losses.mean(1).where(better, self.best)
+        losses = self._judge(module)
+        better = surely_lower(losses, self.start) & (losses.mean(1) < self.losses.mean(1))
+        self.losses = losses.where(better[:, None], self.losses)
         self.best_epoch = self.best_epoch.masked_fill(better, trainer.current_epoch)
-        for kept, parameter in zip(self.weights, module.parameters(), strict=True):
-            kept.copy_(parameter.detach().where(better.reshape((-1,) + (1,) * (parameter.ndim - 1)), kept))
+        for kept, average in zip(self.weights, self.average, strict=True):
+            kept.copy_(average.where(better.reshape((-1,) + (1,) * (kept.ndim - 1)), kept))
         module.log("val_loss", losses.mean(), prog_bar=True)
         trainer.should_stop |= trainer.current_epoch - int(self.best_epoch.max()) >= self.patience
 
     def on_train_end(self, trainer: Trainer, module: RegressionModule) -> None:  # type: ignore[override]
-        for kept, parameter in zip(self.weights, module.parameters(), strict=True):
-            parameter.data.copy_(kept)
+        torch._foreach_copy_(self._live, self.weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("weights", "start", "best", "best_epoch")}
+        return {name: getattr(self, name) for name in ("weights", "average", "start", "losses", "best_epoch")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)
 
     @torch.no_grad()
-    def _losses(self, module: RegressionModule) -> Tensor:
-        module.eval()
-        losses = module.row_losses(self.rows, "criterion")
+    def _judge(self, module: RegressionModule) -> Tensor:
+        current = [live.clone() for live in self._live]
+        torch._foreach_copy_(self._live, self.average)
+        losses = module.eval().row_losses(self.rows, "criterion")
         module.train()
+        torch._foreach_copy_(self._live, current)
         return losses if self.separately else losses.mean(0, keepdim=True)
+
+
+def surely_lower(losses: Tensor, others: Tensor, errors: float = 1.0) -> Tensor:
+    """Whether the mean of `losses`, (..., n), is below that of `others` by that many standard errors."""
+    gains = others - losses
+    return gains.mean(-1) > errors * gains.std(-1, correction=0) / gains.shape[-1] ** 0.5

@@ -1,12 +1,13 @@
 """SLS's second stage: thresholds for the mixture's ellipsoids, and then the window objective."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from torchregress.data import Batches, RegressionDataModule
 from torchregress.data.batches import capped
-from torchregress.methods.module import RegressionModule
+from torchregress.methods.module import ADAMW, RegressionModule
 from torchregress.methods.stopping import BestWeights
 from torchregress.methods.training import Train
 from torchregress.model import Model
@@ -24,6 +25,6 @@ def fit_window(model: Model, data: RegressionDataModule, train: Train) -> dict[s
     window.warmup_steps = steps = warmup * len(batches)
     window.t0, window.k = steps / 3, 15 / steps
     stopping = BestWeights(validation, epochs, separately=False)
-    module = RegressionModule(nn.Identity(), window, learning_rate=3e-3)
+    module = RegressionModule(nn.Identity(), window, optimizer=partial(ADAMW, lr=3e-3))
     train("window", module, batches, epochs, [stopping] if len(validation["x"]) else [])
     return {"window_kept": not stopping.weights or int(stopping.best_epoch) >= warmup}
