@@ -9,12 +9,89 @@ from torchregress.regression import ridge
 _WORTH_A_BEND = 0.15
 """The gain in log-likelihood, for each row, below which a mixture does as well without one."""
 
+_MARGIN = 0.02
+"""How far inside a range, as a share of its softness, lies the value that stands for a target on its end."""
+
+
+def soft_clip(u: Tensor, low: Tensor, high: Tensor, softness: Tensor) -> Tensor:
+    """low + k softplus((u - low) / k) - k softplus((u - high) / k), which is u itself far from both ends.
+
+    Either end may be infinite.
+
+    Example:
+        >>> soft_clip(torch.tensor([-50.0, 0.0, 50.0]), *torch.tensor([0.0, 100.0, 1.0])).round(decimals=3)
+        tensor([ 0.0000,  0.6930, 50.0000])
+    """
+    lift, drop = ((-(u - end).abs().nan_to_num(torch.inf) / softness).exp().log1p() for end in (low, high))
+    return (u.clamp(low, high) + softness * (lift - drop)).clamp(low, high)
+
+
+class Range(nn.Module):
+    """Each target's declared range, and a smooth one-to-one map between it and the real line.
+
+    Attributes:
+        softness: The distance from an end within which the map bends.
+        opened: Whether a law is fitted on the real line. Otherwise the map is the identity, and a head keeps
+            predictions in the range.
+    """
+
+    low: Tensor
+    high: Tensor
+    softness: Tensor
+    opened: Tensor
+
+    def __init__(self, d: int) -> None:
+        super().__init__()
+        for name, value in (("low", -torch.inf), ("high", torch.inf), ("softness", 1.0)):
+            self.register_buffer(name, torch.full((d,), value, dtype=torch.float64))
+        self.register_buffer("opened", torch.tensor(False))
+
+    def fit(self, low: Tensor, high: Tensor, x: Tensor, y: Tensor, opened: bool) -> None:
+        """Declare the ends, (d,), and bend on the scale of the noise, so that a distant end changes nothing."""
+        slopes, intercepts, _ = ridge(x.double(), y)
+        noise = (y - x.double() @ slopes - intercepts).std(0).maximum(1e-3 * y.std(0))
+        gaps = (y - low).minimum(high - y)
+        typical = gaps.where(gaps > 0, torch.nan).nanmedian(0).values
+        self.low, self.high, self.softness = low, high, (0.6 * noise).fmin(typical)
+        self.opened.fill_(opened)
+
+    def open(self, y: Tensor) -> Tensor:
+        """From the range to the real line. A value outside becomes infinite, and one on an end stays finite."""
+        if not self.opened:
+            return y
+        gaps = (y - self.low) / self.softness, (self.high - y) / self.softness
+        below, above = (
+            gap.nan_to_num(torch.inf).masked_fill(gap == 0, _MARGIN).clamp(min=0).neg().expm1().neg().log()
+            for gap in gaps
+        )
+        inward = (gaps[0] == 0).to(y) - (gaps[1] == 0).to(y)
+        return y + self.softness * (below - above + _MARGIN * inward)
+
+    def confine(self, u: Tensor) -> Tensor:
+        """The inverse of `open`."""
+        return soft_clip(u, self.low, self.high, self.softness) if self.opened else u
+
+    def log_slope(self, u: Tensor) -> Tensor:
+        """The log of the derivative of `confine`, for a range that is opened."""
+        gaps = torch.stack([u - self.low, self.high - u]) / self.softness
+        whole = ((self.low - self.high) / self.softness).expm1().neg().log()
+        return nn.functional.logsigmoid(gaps.nan_to_num(torch.inf).clamp(min=-1e30)).sum(0) + whole
+
+    def close(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """Move the bounds that pass the stand-in for an end on to that end, (..., d)."""
+        margin = _MARGIN * self.softness * self.opened
+        return (
+            self.low.where(lower <= self.low + margin, lower),
+            self.high.where(upper >= self.high - margin, upper),
+        )
+
 
 class Units(nn.Module):
     """An increasing map for each target, worked in float64: z = (g(y) - centre) / spread.
 
     g(y) = asinh((y - origin) / knee) where the knee is finite, which acts as a logarithm on a skewed target
-    yet accepts every real value. Elsewhere g(y) = y.
+    yet accepts every real value. Elsewhere g(y) = y. For a law with a declared range, y first goes through
+    `Range.open`.
 
     Example:
         >>> units = Units(1)
@@ -32,6 +109,7 @@ class Units(nn.Module):
         super().__init__()
         for name, value in (("centre", 0.0), ("spread", 1.0), ("origin", 0.0), ("knee", torch.inf)):
             self.register_buffer(name, torch.full((d,), value, dtype=torch.float64))
+        self.range = Range(d)
 
     def fit(self, y: Tensor, support: constraints.Constraint = constraints.real) -> None:
         """Centre and scale targets (n, d), as far as that keeps them inside `support`."""
@@ -39,6 +117,8 @@ class Units(nn.Module):
             return
         self.centre.zero_(), self.spread.fill_(1)
         g = self.encode(y)
+        # A censored row's value may lie outside a declared range.
+        g = g.where(g.isfinite(), g.where(g.isfinite(), torch.nan).nanmedian(0).values)
         if support is not constraints.real:
             self.spread.copy_(g.abs().sum(0) / (g != 0).sum(0))
             return
@@ -49,7 +129,7 @@ class Units(nn.Module):
 
     def fit_knees(self, x: Tensor, y: Tensor) -> None:
         """Bend each target that is then clearly more likely under a linear Gaussian model of x."""
-        for j, column in enumerate(y.double().T):
+        for j, column in enumerate(self.range.open(y.double()).T):
             ends = torch.stack([column.min(), column.median(), column.max()])
             gaps = (column[:, None] - ends).abs()
             knees = gaps.where(gaps > 0, torch.nan).nanquantile(column.new_tensor([0.03, 0.2, 0.7]), 0)
@@ -64,19 +144,22 @@ class Units(nn.Module):
 
     @property
     def affine(self) -> bool:
-        return bool(self.knee.isinf().all())
+        return not self._bent and not self.range.opened
+
+    @property
+    def _bent(self) -> bool:
+        return bool(self.knee.isfinite().any())
 
     def encode(self, y: Tensor) -> Tensor:
         """From the user's units to training units, (..., d)."""
-        y = y.to(self.centre)
-        if not self.affine:
+        y = self.range.open(y.to(self.centre))
+        if self._bent:
             y = y.where(self.knee.isinf(), torch.asinh((y - self.origin) / self.knee))
         return (y - self.centre) / self.spread
 
     def decode(self, z: Tensor) -> Tensor:
         """From training units to the user's, (..., d)."""
-        g = self.centre + self.spread * z
-        return g if self.affine else g.where(self.knee.isinf(), self.origin + self.knee * torch.sinh(g))
+        return self.range.confine(self._unbend(z))
 
     def log_slope(self, z: Tensor) -> Tensor:
         """log dy/dz for each target, (..., d)."""
@@ -84,4 +167,9 @@ class Units(nn.Module):
             return self.spread.log().expand(z.shape)
         g = self.centre + self.spread * z
         bend = (self.knee / 2).log() + torch.logaddexp(g, -g)
-        return self.spread.log() + bend.where(self.knee.isfinite(), 0)
+        slope = self.spread.log() + bend.where(self.knee.isfinite(), 0)
+        return slope + self.range.log_slope(self._unbend(z)) if self.range.opened else slope
+
+    def _unbend(self, z: Tensor) -> Tensor:
+        g = self.centre + self.spread * z
+        return g.where(self.knee.isinf(), self.origin + self.knee * torch.sinh(g)) if self._bent else g

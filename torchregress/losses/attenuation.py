@@ -46,6 +46,23 @@ def table(rows: Any) -> Tensor:
     return rows
 
 
+def shrunk(W: Tensor, errors: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and covariance of a Gaussian X given W = X + U, where U's `errors` are what `noise` returns."""
+    errors, offsets = dense(errors).double(), W.double() - mean
+    # Written as a correction to W, so that columns without noise stay exactly as they are.
+    pull = torch.linalg.solve_ex(covariance + errors, errors).result
+    return (W - (offsets[:, None] @ pull)[:, 0]).to(W), (errors - errors @ pull).to(W)
+
+
+def extrapolation(lambdas: Sequence[float], order: int) -> tuple[list[float], list[float]]:
+    """The noise levels from 0 up, and the weights that read a polynomial through them at -1."""
+    levels = sorted({0.0, *map(float, lambdas)})
+    if levels[0] < 0 or not 1 <= order < len(levels):
+        raise InputError("SIMEX needs at least extrapolation_order positive lambdas, and no negative one.")
+    powers = torch.linalg.vander(torch.tensor([-1, *levels]).double(), N=order + 1)
+    return levels, (powers[0] @ powers[1:].pinverse()).tolist()
+
+
 class RegressionCalibration:
     """Replace noisy inputs W = X + U by E[X | W] = w̄ + Λ (W - w̄), with Λ = Σx (Σx + Σu)⁻¹.
 
@@ -87,9 +104,7 @@ class RegressionCalibration:
             W.double(),
             square=sigma_u is None or len(W) != W.shape[1],
         )
-        gain = torch.linalg.inv(self.covariance_ + dense(errors)) @ self.covariance_
-        mean = self.mean_ + ((W - self.mean_)[:, None] @ gain)[:, 0]
-        return mean.to(W), (self.covariance_ - self.covariance_ @ gain).to(W)
+        return shrunk(W, errors, self.mean_, self.covariance_)
 
     def transform(self, W: Tensor) -> Tensor:
         """E[X | W], (n, p)."""
@@ -132,13 +147,10 @@ class SIMEX:
         extrapolation_order: int = 2,
     ) -> None:
         self.model_factory, self.train_func, self.sigma_u = model_factory, train_func, sigma_u
-        self.lambdas, self.n_simulations = sorted({0.0, *map(float, lambdas)}), n_simulations
-        if self.lambdas[0] < 0 or not 1 <= extrapolation_order < len(self.lambdas) or n_simulations < 1:
-            raise InputError(
-                "SIMEX needs n_simulations ≥ 1, and at least extrapolation_order positive lambdas."
-            )
-        powers = torch.linalg.vander(torch.tensor([-1, *self.lambdas]).double(), N=extrapolation_order + 1)
-        self.weights: list[float] = (powers[0] @ powers[1:].pinverse()).tolist()
+        if n_simulations < 1:
+            raise InputError(f"n_simulations must be at least 1, not {n_simulations}.")
+        self.n_simulations = n_simulations
+        self.lambdas, self.weights = extrapolation(lambdas, extrapolation_order)
 
     def fit(self, X: Tensor, y: Tensor) -> Self:
         """Train the models on inputs (n, p)."""

@@ -32,11 +32,15 @@ class Loss(nn.Module):
         support: The targets that it accepts. Real ones are centred and scaled before training, positive
             ones only scaled, and whole numbers left alone.
         roles: The optional entries of a `Batch` that it reads, besides `weight`.
+        log_link: Whether its locations are logarithms.
+        head: What constrains a point or quantiles when it serves as a method.
     """
 
     registry: ClassVar[dict[str, type["Loss"]]] = {}
     support: constraints.Constraint = constraints.real
     roles: frozenset[str] = frozenset()
+    log_link: bool = False
+    head: Callable[[Tensor], Tensor] | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -125,7 +129,8 @@ class Loss(nn.Module):
 
         The network takes (n, p) or (members, n, p). Override this to add an offset or to differentiate it.
         """
-        return network(batch["x"])
+        outputs = network(batch["x"])
+        return outputs if self.head is None else self.head(outputs)
 
     def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
         """What training minimises for each member and row, before row weights: (members, n)."""
@@ -142,6 +147,10 @@ class Loss(nn.Module):
     def predict(self, outputs: Tensor) -> Prediction:
         """Pool the members' outputs, (members, n, outputs), into one prediction in training units."""
         return Point(outputs.mean(0))
+
+    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
+        """The coefficients of a linear model's prediction, from those of its locations."""
+        return slopes, intercepts
 
 
 class Likelihood(Loss):

@@ -140,6 +140,7 @@ class AFTLoss(CensoredLikelihood):
     """
 
     support = constraints.positive
+    log_link = True
     family: type[LogNormal | Weibull] = LogNormal
 
     def distribution(self, outputs: Any) -> Tailed:

@@ -91,6 +91,9 @@ class TweedieLoss(RateLoss):
             some = {name: column[::stride] for name, column in batch.items()}
             self.log_dispersion = self.fit_dispersion((means * factor).log()[::stride], some).to(outputs)
 
+    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
+        return slopes, intercepts + self.log_factor
+
     def fit_dispersion(self, log_mean: Tensor, batch: Batch) -> Tensor:
         """Each target's most likely log φ, (d,), given the log means, (n, d)."""
         from scipy.optimize import minimize_scalar

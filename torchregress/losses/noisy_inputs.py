@@ -34,6 +34,13 @@ def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor,
     return outputs if tracked else outputs.detach(), torch.stack(rows, -2)
 
 
+def require_errors(batch: Batch) -> Tensor:
+    """The standard deviations of a batch's inputs, (n, p)."""
+    if "x_error" not in batch:
+        raise InputError("This method needs the features' errors. Set dataset.x_error, or pass x_error=.")
+    return batch["x_error"]
+
+
 def times(covariance: Tensor, matrix: Tensor) -> Tensor:
     """Σ @ matrix, for a Σ that `noise` returned."""
     return covariance * matrix if covariance.shape[-1] == 1 else covariance @ matrix
@@ -124,9 +131,9 @@ class NoisyInputLoss(Likelihood):
         return dense(y_noise).add(eye, alpha=self.jitter)
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if "x_error" not in batch or self.sigma_x is not None or self.sigma_y is not None:
+        if self.sigma_x is not None or self.sigma_y is not None:
             raise InputError("This method takes its errors from the rows: set dataset.x_error, and no sigma.")
-        x, y, x_variance = batch["x"], batch["y"], average(batch["x_error"].square(), batch)
+        x, y, x_variance = batch["x"], batch["y"], average(require_errors(batch).square(), batch)
         calibrated = RegressionCalibration(x_variance.sqrt()).fit_transform(x)
         slopes, intercepts, residuals = least_squares(batch | {"x": calibrated}, y)
         # What the inputs' errors leave unexplained of the scatter, though never next to none of it.

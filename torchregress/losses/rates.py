@@ -19,6 +19,7 @@ class RateLoss(Likelihood):
 
     support: Any = constraints.nonnegative_integer
     roles = frozenset({"exposure"})
+    log_link = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         y = batch["y"]

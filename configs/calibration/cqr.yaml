@@ -1,0 +1,2 @@
+# The equal-tailed interval of a law or of fitted quantiles, moved in or out.
+name: CQR

@@ -1,0 +1,2 @@
+# The ellipsoid of a law's mean and covariance.
+name: EllipsoidConformal

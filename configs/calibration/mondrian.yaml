@@ -1,0 +1,3 @@
+# The method's region, with coverage in each group of dataset.group.
+name: auto
+mondrian: true

@@ -1,0 +1,2 @@
+# The union of ellipsoids that method=sls learns.
+name: SLSConformal

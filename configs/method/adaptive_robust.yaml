@@ -1,0 +1,4 @@
+# An unknown share of outliers: the loss learns how robust to be.
+name: adaptive_robust
+loss: AdaptiveRobustLoss
+region: {name: SplitConformal}

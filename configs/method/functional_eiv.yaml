@@ -1,0 +1,4 @@
+# Noisy inputs: noisier rows get less weight and wider intervals. Needs dataset.x_error.
+name: functional_eiv
+loss: FunctionalEIVLoss
+region: {name: EllipsoidConformal}

@@ -1,0 +1,4 @@
+# Censored times, Weibull. Takes dataset.event, or dataset.lower and dataset.upper.
+name: weibull_aft
+loss: WeibullAFTLoss
+region: {name: JointBox}

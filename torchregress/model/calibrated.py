@@ -1,0 +1,167 @@
+"""The whole model: a predictor, and the calibrators that turn its predictions into regions."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchregress.anchored import WindowLoss
+from torchregress.calibration import Calibrator, EllipsoidConformal, JointBox
+from torchregress.calibration.band import Band
+from torchregress.errors import InputError
+from torchregress.losses.base import Batch
+from torchregress.model.checks import check_calibration_rows, check_targets, require_groups
+from torchregress.model.parts import box_levels, construct, region_config
+from torchregress.model.predictor import ROWS_AT_ONCE, Predictor
+from torchregress.regions import Region
+from torchregress.regions.closed import Closed
+from torchregress.spec import Spec, check_coverage
+from torchregress.tables import Rows
+
+
+class Model(Predictor):
+    """encoder → backbone → head → loss → prediction → calibrator → region, all in the user's units.
+
+    Args:
+        spec: A composed config, with the result of `describe` under "data". Its coverage is the one that
+            training aimed at, which fixes quantile levels and SLS's frontier.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        method, region, alpha = spec["method"], region_config(spec), 1 - spec["coverage"]
+        self.window: WindowLoss | None = None
+        if region["name"] == "SLSConformal":
+            sizes = len(self.targets), method["members"] * method["K"], self.encoder.n_outputs
+            self.window = WindowLoss(*sizes, spec["coverage"], self.units)
+        known = {"alpha": alpha, "sls_loss": self.window}
+        self.region_calibrator = construct("calibration", Calibrator.registry, region, known)
+        self.joint_box = None if isinstance(self.region_calibrator, Band) else JointBox(alpha)
+
+    @property
+    def box_calibrator(self) -> Calibrator:
+        """What makes the intervals: the regions' own calibrator, if those are boxes."""
+        return self.joint_box or self.region_calibrator
+
+    @property
+    def coverage(self) -> float:
+        """That of the latest calibration."""
+        return round(1 - self.box_calibrator.alpha, 12)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.box_calibrator.calibrated
+
+    @property
+    def effective_sample_size(self) -> float:
+        """How many rows the calibration is worth, after any shift weights."""
+        return self.box_calibrator.effective_sample_size
+
+    def calibrate(
+        self,
+        rows: Rows,
+        coverage: float | None = None,
+        *,
+        shift_weights: Any = None,
+        unlabelled: Rows | None = None,
+    ) -> None:
+        """Set the conformal thresholds from rows that training never saw. If that fails nothing changes.
+
+        Args:
+            shift_weights: p_new(x) / p_calibration(x) for each row, up to a factor. Regions and intervals
+                then need those of their own rows.
+            unlabelled: Rows like those to be predicted, from which such weights are estimated instead.
+        """
+        coverage = self.coverage if coverage is None else coverage
+        check_coverage(coverage)
+        if rows.y is None or rows.y.shape[1] != len(self.targets):
+            raise InputError(f"Calibration needs rows with the model's {len(self.targets)} targets.")
+        check_targets(self.spec, self.loss, rows)
+        check_calibration_rows(self.spec, rows, coverage)
+        shift = {"weights": shift_weights}
+        if unlabelled is not None:
+            shift["unlabelled"] = torch.from_numpy(self.encoder.transform(unlabelled.features))
+        before = copy.deepcopy(self.state_dict())
+        try:
+            self._calibrate(self._recalibrate(rows), float(coverage), shift)
+        except Exception:
+            self.load_state_dict(before)
+            raise
+
+    def region(self, rows: Rows, shift_weights: Any = None) -> Region:
+        """Each row's calibrated region."""
+        if not self.calibrated:
+            raise InputError(
+                "This model has no calibration, so no regions. Calibrate it on held-out rows first."
+            )
+        calibrator, batch = self.region_calibrator, self.inputs(rows)
+        basis = self._basis(calibrator, batch, self.outputs(batch))
+        region = calibrator.predict_region(basis, weights=shift_weights, **self._row_facts(rows, batch))
+        region = region.in_units(self.units) if self._scores_in_training_units(calibrator) else region
+        return Closed(region, self.units.range) if self.joint_box and self.units.range.opened else region
+
+    def interval(self, rows: Rows, shift_weights: Any = None) -> tuple[Tensor, Tensor]:
+        """The corners, each (n, d), of a box with joint coverage. Without calibration, the model's own."""
+        if not self.calibrated:
+            own = self.quantiles(rows, box_levels(self.coverage, len(self.targets)))
+            return self.units.range.close(own[:, 0], own[:, 1])
+        calibrator, batch = self.box_calibrator, self.inputs(rows)
+        basis = self._basis(calibrator, batch, self.outputs(batch))
+        return calibrator.predict_interval(basis, weights=shift_weights, **self._row_facts(rows, batch))
+
+    def unbounded_share(self, rows: Rows, shift_weights: Any = None) -> float:
+        """The share of these rows that the calibration cannot bound, for their group or their shift weight."""
+        context = self._row_facts(rows, self.inputs(rows))
+        return self.box_calibrator.unbounded_share(len(rows), weights=shift_weights, **context)
+
+    @torch.no_grad()
+    def context(self, batch: Batch, outputs: Tensor) -> Tensor:
+        """What the SLS frontier reads, (n, context_dim)."""
+        assert self.window is not None
+        pieces = zip(outputs.split(ROWS_AT_ONCE, 1), batch["x"].split(ROWS_AT_ONCE), strict=True)
+        return torch.cat([self.window.context(self.loss.predict(part), x) for part, x in pieces])
+
+    def _recalibrate(self, rows: Rows) -> Rows:
+        """Correct the law, once, on half of the rows. The others are returned, still fit for a guarantee."""
+        if self.recalibration is None or len(self.recalibration.fitted):
+            return rows
+        spent, kept = np.array_split(np.random.default_rng(0).permutation(len(rows)), 2)
+        law = self.loss.predict(self.outputs(self.inputs(rows[spent])))
+        self.recalibration.fit(law, self.units.encode(torch.tensor(rows[spent].y)))
+        return rows[kept]
+
+    def _calibrate(self, rows: Rows, coverage: float, shift: Spec) -> None:
+        batch, y = self.inputs(rows), torch.tensor(rows.y, device=self.device)
+        outputs, given = self.outputs(batch), self._row_facts(rows, batch) | shift
+        given |= {name: y.new_tensor(rows.extras[name]) for name in ("lower", "upper") if name in rows.extras}
+        for calibrator in filter(None, (self.joint_box, self.region_calibrator)):
+            calibrator.alpha = 1 - coverage
+            target = self.units.encode(y).to(outputs) if self._scores_in_training_units(calibrator) else y
+            calibrator.calibrate(self._basis(calibrator, batch, outputs), target, **given)
+
+    def _scores_in_training_units(self, calibrator: Calibrator) -> bool:
+        """Ellipsoids stay inside a declared range only if they are drawn before the map into it."""
+        if isinstance(calibrator, EllipsoidConformal):
+            return bool(self.units.range.opened)
+        return self.window is not None and calibrator is self.region_calibrator
+
+    def _basis(self, calibrator: Calibrator, batch: Batch, outputs: Tensor) -> Any:
+        """What a calibrator takes as its prediction."""
+        if not self._scores_in_training_units(calibrator):
+            return self._in_units(self._pooled(outputs))
+        return self._pooled(outputs) if self.window is None else self.context(batch, outputs)
+
+    def _row_facts(self, rows: Rows, batch: Batch) -> dict[str, Any]:
+        return {
+            "x": batch["x"],
+            "groups": require_groups(rows) if self.spec["calibration"]["mondrian"] else None,
+        }
+
+
+def build(spec: Spec) -> Model:
+    """The untrained model that a spec describes. It leaves the global random state alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(spec["seed"])
+        return Model(spec).eval()

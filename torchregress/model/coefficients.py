@@ -1,0 +1,35 @@
+"""A linear model's coefficients, in the user's units."""
+
+import pandas as pd
+import torch
+
+from torchregress.backbones import Backbone, Linear
+from torchregress.distributions import Law
+from torchregress.errors import InputError
+from torchregress.losses import Likelihood, Loss
+from torchregress.tables import Encoder
+from torchregress.units import Units
+
+
+@torch.no_grad()
+def coefficients(
+    backbone: Backbone, loss: Loss, encoder: Encoder, units: Units, targets: list[str]
+) -> pd.DataFrame:
+    """A row for the intercept and for each term, and a column for each target, or each target and level."""
+    if not isinstance(backbone, Linear):
+        raise InputError("Only a linear model has coefficients. Use backbone=linear.")
+    slopes, intercepts = backbone.slopes.double().mean(0), backbone.intercepts.double().mean((0, 1))
+    slopes, intercepts = loss.effects(slopes, intercepts[: slopes.shape[1]])
+    if not isinstance(loss, Likelihood) and isinstance(law := loss.predict(backbone.intercepts), Law):
+        # A mixture or a flow is not centred on its location.
+        intercepts = law.mean[0].double()
+    names = [f"{name} at {level:g}" for level in getattr(loss, "levels", ()) for name in targets] or targets
+    if slopes.shape[1] != len(names):
+        raise InputError("This method's prediction is not linear in the features. Use method=gaussian.")
+    centre, spread = (part.repeat(len(names) // len(targets)) for part in (units.centre, units.spread))
+    if loss.log_link:
+        intercepts = intercepts + spread.log()
+    else:
+        slopes, intercepts = spread * slopes, centre + spread * intercepts
+    terms = encoder.coefficients(slopes.numpy(force=True), intercepts.numpy(force=True))
+    return pd.DataFrame.from_dict(terms, orient="index", columns=names)

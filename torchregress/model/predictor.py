@@ -1,0 +1,165 @@
+"""The model before calibration: its predictions, in the user's units."""
+
+from dataclasses import replace
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from torchregress.calibration import PITRecalibration, VarianceScaling
+from torchregress.distributions import Law
+from torchregress.distributions.confined import Confined
+from torchregress.errors import InputError
+from torchregress.losses.base import Batch
+from torchregress.model.checks import check_roles
+from torchregress.model.coefficients import coefficients
+from torchregress.model.encoding import encode, roles
+from torchregress.model.heads import build_head
+from torchregress.model.parts import build_backbone, build_loss, construct, has_law
+from torchregress.model.summaries import point, quantiles
+from torchregress.predictions import Point, Prediction, in_units
+from torchregress.spec import Spec
+from torchregress.tables import Encoder, Rows
+from torchregress.units import Units
+
+ROWS_AT_ONCE = 2048
+
+_INPUTS = ("x", "exposure", "x_error")
+"""What a prediction may depend on. Anything else is known for calibration rows but not for new ones."""
+
+_RECALIBRATIONS = {kind.__name__: kind for kind in (PITRecalibration, VarianceScaling)}
+
+
+class Predictor(nn.Module):
+    """encoder → backbone → head → loss → prediction.
+
+    Args:
+        spec: A composed config, with the result of `describe` under "data".
+    """
+
+    typical_error: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.encoder, self.targets = Encoder.from_state(spec["data"]["encoder"]), spec["data"]["targets"]
+        d = len(self.targets)
+        self.units = Units(d)
+        self.loss = build_loss(spec, self.encoder.n_outputs, d)
+        self.backbone = build_backbone(spec, self.encoder, self.loss, d)
+        self.head = self.loss.head = (
+            None if has_law(self.loss) else build_head(spec["constraint"], self.units)
+        )
+        name = spec["calibration"].get("law")
+        self.recalibration = name and construct("recalibration", _RECALIBRATIONS, {"name": name}, {})
+        self.register_buffer("typical_error", torch.ones(d))
+
+    @property
+    def device(self) -> torch.device:
+        return self.units.centre.device
+
+    @property
+    def censored(self) -> bool:
+        """Whether the training rows said which targets were censored."""
+        return "lower" in self.spec["data"].get("given", ())
+
+    def batch(self, rows: Rows) -> Batch:
+        """Rows in training units, on the model's device."""
+        check_roles(self.spec, self.loss, rows)
+        for role in sorted(set(self.spec["data"].get("given", ())).intersection(_INPUTS) - roles(rows)):
+            neutral = "1 for a rate" if role == "exposure" else "0 for exact features"
+            raise InputError(f"The model was trained with {role}, so it needs it here too. Give {neutral}.")
+        batch = encode(rows, self.encoder, self.units)
+        return {name: value.to(self.backbone.gain) for name, value in batch.items()}
+
+    def inputs(self, rows: Rows) -> Batch:
+        """The part of `batch` that predictions depend on."""
+        return {name: value for name, value in self.batch(rows).items() if name in _INPUTS}
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch) -> Tensor:
+        """Each member's raw outputs, (members, n, outputs)."""
+        pieces = zip(*(value.split(ROWS_AT_ONCE) for value in batch.values()), strict=True)
+        each = [self.loss.outputs(self.backbone, dict(zip(batch, piece, strict=True))) for piece in pieces]
+        outputs = torch.cat(each, 1).detach()
+        if broken := int(outputs.isnan().any(-1).any(0).sum()):
+            raise InputError(f"The network gives NaN for {broken} rows. Check them for extreme values.")
+        return outputs
+
+    def predict(self, rows: Rows) -> Prediction:
+        """The members' pooled law, quantiles or point."""
+        return self._in_units(self._pooled(self.outputs(self.inputs(rows))))
+
+    def law(self, rows: Rows) -> Law:
+        """The predictive distribution, which carries no guarantee."""
+        if isinstance(prediction := self.predict(rows), Law):
+            return prediction
+        raise InputError(
+            f"method={self.spec['method']['name']} predicts no distribution. Use method=mdn or method=gaussian."
+        )
+
+    def point(self, rows: Rows) -> Tensor:
+        """The mean, or what the spec's `point` names: (n, d)."""
+        return point(self.predict(rows), self.spec["point"])
+
+    def quantiles(self, rows: Rows, levels: list[float]) -> Tensor:
+        """The model's own quantiles of each target, uncalibrated: (n, levels, d)."""
+        if "expectiles" in self.spec["method"]:
+            raise InputError("This method predicts expectiles, which are not quantiles. Use method=quantile.")
+        return quantiles(self.predict(rows), levels)
+
+    def expectiles(self, rows: Rows, levels: list[float]) -> Tensor:
+        """Each target's expectiles, (n, levels, d)."""
+        if "expectiles" not in self.spec["method"]:
+            raise InputError("This method predicts no expectiles. Use method=expectile.")
+        return quantiles(self.predict(rows), levels)
+
+    def survival(self, rows: Rows, times: list[float]) -> Tensor:
+        """P(Y > t) under the model's own law, uncalibrated: (n, times, d)."""
+        at = torch.tensor(times, dtype=torch.float64, device=self.device)
+        if at.ndim != 1 or at.isnan().any():
+            raise InputError(f"The times must be a list of numbers, not {times}.")
+        return 1 - self.law(rows).cdf(at[:, None, None]).transpose(0, 1)
+
+    @torch.no_grad()
+    def uncertainty(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The aleatoric and epistemic variance, each (n, d). For a law they add up to its variance.
+
+        The first is the mean of the members' variances, NaN for a method with no law. The second is the
+        variance of their means.
+        """
+        outputs = self.outputs(self.inputs(rows))
+        members = [self._in_units(self.loss.predict(member)) for member in outputs.split(1)]
+        epistemic = torch.stack([point(member) for member in members]).var(0, correction=0)
+        if not isinstance(pooled := self._in_units(self._pooled(outputs)), Law):
+            return epistemic * torch.nan, epistemic
+        aleatoric = torch.stack([member.variance for member in members if isinstance(member, Law)]).mean(0)
+        # A recalibration changes the total, and moments that are read off points only nearly add up to it.
+        factor = (pooled.variance / (aleatoric + epistemic)).nan_to_num(1, 1)
+        return factor * aleatoric, factor * epistemic
+
+    def coefficients(self) -> pd.DataFrame:
+        """A linear model in the user's units: a row for the intercept and each term, a column for each target.
+
+        Methods for counts, amounts and times give them on the scale of log y. Quantiles have a column for
+        each target and level.
+        """
+        return coefficients(self.backbone, self.loss, self.encoder, self.units, self.targets)
+
+    @torch.no_grad()
+    def _pooled(self, outputs: Tensor) -> Prediction:
+        """The prediction in training units."""
+        prediction = self.loss.predict(outputs)
+        corrected = self.recalibration is not None and len(self.recalibration.fitted)
+        return self.recalibration(prediction) if corrected else prediction
+
+    def _in_units(self, prediction: Prediction) -> Prediction:
+        if isinstance(prediction, Law) and self.units.range.opened:
+            return Confined(prediction, self.units)
+        prediction = in_units(prediction, self.units)
+        if self.head is None or isinstance(prediction, Law):
+            return prediction
+        prediction = replace(prediction, low=self.units.range.low, high=self.units.range.high)
+        if isinstance(prediction, Point):
+            return replace(prediction, value=self.head.exact(prediction.value))
+        return replace(prediction, values=self.head.exact(prediction.values))
