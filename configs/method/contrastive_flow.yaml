@@ -4,7 +4,7 @@ loss: ContrastiveFlowLoss
 region: {name: CTI, per_row: true}
 temperature: 1.0
 n_negatives: 4
-flow_type: nsf  # or maf, realnvp
+flow_type: coupling  # or nsf, maf, realnvp
 n_transforms: 2
 context_dim: 16
 hidden_features: 64

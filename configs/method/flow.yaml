@@ -2,7 +2,7 @@
 name: flow
 loss: NormalizingFlowLoss
 region: {name: CTI, per_row: true}
-flow_type: nsf  # or maf, realnvp
-n_transforms: 3
+flow_type: coupling  # or nsf, maf, realnvp
+n_transforms: null  # by default chosen from the number of targets
 context_dim: 16
 hidden_features: 64

@@ -1,7 +1,7 @@
 """Conditional normalising flows, and the law that their members predict."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Self
 
@@ -11,11 +11,12 @@ from torch.distributions import Distribution, Independent, Normal
 
 from torchregress import quasi
 from torchregress.distributions.law import Law
-from torchregress.errors import unknown
+from torchregress.errors import InputError, unknown
 from torchregress.regression import ridge
 
-EVALUATIONS = 2**15
-"""How many points pass through a flow at once in prediction."""
+
+FLOW_TYPES = ("nsf", "coupling", "maf", "realnvp")
+BINS = 8
 
 
 def import_zuko() -> ModuleType:
@@ -36,7 +37,7 @@ def create_flow_model(
     n_features: int,
     context_dim: int = 0,
     flow_type: str = "nsf",
-    n_transforms: int = 5,
+    n_transforms: int | None = None,
     hidden_features: int = 64,
     n_hidden_layers: int = 2,
 ) -> nn.Module:
@@ -47,26 +48,38 @@ def create_flow_model(
     Args:
         n_features: The size of a target.
         context_dim: The size of a context.
-        flow_type: "nsf" (splines of 8 bins), "maf" (affine, autoregressive) or "realnvp" (affine coupling).
+        flow_type: Splines ("nsf", "coupling") or affine maps ("maf", "realnvp"). The first of each pair is
+            autoregressive, so that a draw costs a pass for each target. The second couples halves, in one pass.
+        n_transforms: By default 3, or as many couplings as let every target depend on every other.
 
     Example:
         >>> create_flow_model(3, context_dim=2)(torch.zeros(5, 2)).sample((7,)).shape
         torch.Size([7, 5, 3])
     """
     zuko = import_zuko()
-    families = {"nsf": zuko.flows.NSF, "maf": zuko.flows.MAF, "realnvp": zuko.flows.RealNVP}
-    if flow_type not in families:
-        raise unknown("flow type", flow_type, families)
-    # Drawing costs a pass for each autoregressive step, so many targets go in four shuffled blocks.
-    blocks = {"passes": 4, "randperm": True} if n_features > 4 and flow_type != "realnvp" else {}
-    flow = families[flow_type](
-        n_features,
-        context_dim,
-        transforms=n_transforms,
-        hidden_features=[hidden_features] * n_hidden_layers,
-        activation=nn.SiLU,
-        **blocks,
-    )
+    if flow_type not in FLOW_TYPES:
+        raise unknown("flow type", flow_type, FLOW_TYPES)
+    digits = max(1, (n_features - 1).bit_length())
+    if n_transforms is None:
+        n_transforms = 3 if flow_type in ("nsf", "maf") or n_features == 1 else max(4, 2 * digits)
+    if min(n_features, n_transforms, hidden_features) < 1 or context_dim < 0:
+        raise InputError("A flow needs at least one target, one transform and one hidden feature.")
+    options = {"hidden_features": [hidden_features] * n_hidden_layers, "activation": nn.SiLU}
+    if flow_type in ("nsf", "coupling"):
+        options |= {
+            "univariate": zuko.transforms.MonotonicRQSTransform,
+            "shapes": [(BINS,), (BINS,), (BINS - 1,)],
+        }
+    if flow_type in ("nsf", "maf"):
+        flow = zuko.flows.MAF(n_features, context_dim, n_transforms, **options)
+    else:
+        # Splitting by each binary digit of the index in turn puts every pair of targets on opposite sides.
+        index = torch.arange(n_features)
+        masks = [(index >> (layer // 2 % digits)) % 2 == layer % 2 for layer in range(n_transforms)]
+        layers = [
+            zuko.flows.GeneralCouplingTransform(n_features, context_dim, mask, **options) for mask in masks
+        ]
+        flow = zuko.flows.Flow(layers, None)
     flow.base = zuko.lazy.UnconditionalDistribution(standard_normal, torch.zeros(n_features), buffer=True)
     for layer in flow.transform.transforms:
         for parameter in (layer.hyper[-1] if hasattr(layer, "hyper") else layer).parameters():
@@ -142,54 +155,7 @@ class Whitened(Whitening):
         return self.colour(self.residual.transform.inv(noise))
 
 
-class DrawnLaw(Law):
-    """A law with no closed-form marginals, which reads them off its own `points`."""
-
-    resolution = 1024
-
-    @property
-    def mean(self) -> Tensor:
-        return torch.cat([points.mean(0) for _, points in self._pieces()])
-
-    @property
-    def variance(self) -> Tensor:
-        return torch.cat([points.var(0) for _, points in self._pieces()])
-
-    def cdf(self, value: Tensor) -> Tensor:
-        value = self._expand(value)
-        shares = []
-        for rows, points in self._pieces():
-            ordered = points.permute(1, 2, 0).sort().values.contiguous()
-            asked = value[..., rows, :].to(points)
-            flat = asked.reshape(-1, *points.shape[1:]).permute(1, 2, 0).contiguous()
-            below = torch.searchsorted(ordered, flat, right=True).permute(2, 0, 1)
-            shares.append(below.reshape(asked.shape).to(points) / len(points))
-        return torch.cat(shares, -2)
-
-    def icdf(self, value: Tensor) -> Tensor:
-        value = self._expand(value)
-        quantiles = []
-        for rows, points in self._pieces():
-            ordered, asked = points.sort(0).values, value[..., rows, :].to(points)
-            rank = (asked.reshape(-1, *points.shape[1:]) * len(points) - 0.5).clamp(0, len(points) - 1)
-            low, high = ordered.gather(0, rank.floor().long()), ordered.gather(0, rank.ceil().long())
-            quantiles.append(low.lerp(high, rank.frac()).reshape(asked.shape))
-        return torch.cat(quantiles, -2)
-
-    def _expand(self, value: Tensor) -> Tensor:
-        value = torch.as_tensor(value)
-        return value.expand(torch.broadcast_shapes(value.shape, self.batch_shape + self.event_shape))
-
-    def _blocks(self, per_row: int) -> list[slice]:
-        """Runs of rows that are small enough to evaluate `per_row` points of each at once."""
-        step = max(1, EVALUATIONS // max(1, per_row))
-        return [slice(first, first + step) for first in range(0, max(1, self.batch_shape[0]), step)]
-
-    def _pieces(self) -> Iterator[tuple[slice, Tensor]]:
-        return ((rows, self[rows].points(self.resolution)) for rows in self._blocks(self.resolution))
-
-
-class FlowLaw(DrawnLaw):
+class FlowLaw(Law):
     """p(y) = (1/M) Σₘ pₘ(y), where each member is a flow on its own whitened residuals.
 
     With one target `cdf` and `icdf` are exact. Other marginal quantities come from quasi-random points.
@@ -212,61 +178,52 @@ class FlowLaw(DrawnLaw):
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return type(self)(self.flow, self.outputs[:, rows], self.d)
 
-    def _members(self, rows: slice = slice(None)) -> Whitened:
-        return Whitened(self.flow, self.outputs[:, rows], self.d)
+    @property
+    def members(self) -> Whitened:
+        return Whitened(self.flow, self.outputs, self.d)
+
+    @property
+    def exact_cdf(self) -> bool:
+        return self.d == 1
 
     @torch.no_grad()
     def log_prob(self, value: Tensor) -> Tensor:
-        value = self._expand(value).to(self.outputs).unsqueeze(-3)
-        blocks = self._blocks(len(self.outputs) * value.shape[:-2].numel())
-        each = torch.cat([self._members(rows).log_prob(value[..., rows, :]) for rows in blocks], -1)
+        value = self.broadcast(value).to(self.outputs).unsqueeze(-3)
+        each = self._blockwise(value, Whitened.log_prob, -1)
         mixed = each.logsumexp(-2) - math.log(len(self.outputs))
         return mixed.masked_fill(value.isinf().any(-1).squeeze(-2), -math.inf)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        if not self.exact_cdf:
+            return super().cdf(value)
+        value = self.broadcast(value).to(self.outputs)
+        share = torch.special.ndtr(self._blockwise(value.unsqueeze(-3), Whitened.to_noise)).mean(-3)
+        return (value > 0).to(share).where(value.isinf(), share)
+
+    def guess(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        noise = torch.special.ndtri(level).to(self.outputs).unsqueeze(-3).clamp(-9, 9)
+        return self._blockwise(noise, Whitened.from_noise).mean(-3), self.members.log_scale.exp().mean(0)
 
     def points(self, count: int) -> Tensor:
         members = len(self.outputs)
         each = -(-count // members)
         noise = quasi.normal(each * members, self.d).to(self.outputs).view(members, each, 1, self.d)
-        return self._from_noise(noise.transpose(0, 1).expand(-1, -1, *self.batch_shape, -1)).flatten(0, 1)[
-            :count
-        ]
+        return self._blockwise(noise.transpose(0, 1), Whitened.from_noise).flatten(0, 1)[:count]
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         (members, n, _), device = self.outputs.shape, self.outputs.device
         chosen = torch.randint(members, (math.prod(sample_shape), n), device=device)
         # Every member draws as often as the busiest must, and each choice takes its member's next draw.
         turn = nn.functional.one_hot(chosen, members).cumsum(0).gather(-1, chosen[..., None])[..., 0] - 1
-        drawn = self._from_noise(torch.randn(int(turn.max()) + 1, members, n, self.d).to(self.outputs))
+        noise = torch.randn(int(turn.max()) + 1, members, n, self.d).to(self.outputs)
+        drawn = self._blockwise(noise, Whitened.from_noise)
         return drawn[turn, chosen, torch.arange(n, device=device)].view(*sample_shape, n, self.d)
 
     @torch.no_grad()
-    def _from_noise(self, noise: Tensor) -> Tensor:
-        blocks = self._blocks(noise.shape[:2].numel())
-        return torch.cat([self._members(rows).from_noise(noise[..., rows, :]) for rows in blocks], -2)
-
-    @torch.no_grad()
-    def cdf(self, value: Tensor) -> Tensor:
-        if self.d > 1:
-            return super().cdf(value)
-        return self._share(self._members(), self._expand(value).to(self.outputs))
-
-    @torch.no_grad()
-    def icdf(self, value: Tensor) -> Tensor:
-        if self.d > 1:
-            return super().icdf(value)
-        members, level = self._members(), self._expand(value).to(self.outputs)
-        each = members.from_noise(
-            torch.special.ndtri(level).unsqueeze(-3).expand(*level.shape[:-2], *members.loc.shape)
-        )
-        # A mixture's quantile lies between those of its members.
-        low, high = each.aminmax(dim=-3)
-        for _ in range(20):
-            middle = (low + high) / 2
-            short = self._share(members, middle) < level
-            low, high = middle.where(short, low), high.where(short, middle)
-        return (low + high) / 2
-
-    @staticmethod
-    def _share(members: Whitened, value: Tensor) -> Tensor:
-        share = torch.special.ndtr(members.to_noise(value.unsqueeze(-3))).mean(-3)
-        return share.where(value.isfinite(), (value > 0).to(share))
+    def _blockwise(
+        self, values: Tensor, work: Callable[[Whitened, Tensor], Tensor], axis: int = -2
+    ) -> Tensor:
+        """Apply the members to values (..., M or 1, n or 1, d), a few rows at a time."""
+        values = values.expand(*values.shape[:-3], *self.outputs.shape[:2], self.d)
+        blocks = self.blocks(values.shape[:-2].numel())
+        return torch.cat([work(part.members, values[..., rows, :]) for rows, part in blocks], axis)

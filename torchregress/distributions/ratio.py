@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchregress import quasi
-from torchregress.distributions.flow import DrawnLaw, covariance_root
+from torchregress.distributions.flow import covariance_root
+from torchregress.distributions.law import Law
 from torchregress.regression import ridge
 
 KERNELS = 256
@@ -80,7 +81,7 @@ class Reference(nn.Module):
         return white @ self.error.T, each.logsumexp(-1) - math.log(len(spreads))
 
 
-class RatioLaw(DrawnLaw):
+class RatioLaw(Law):
     """p(y | x) = p(y) exp(s(y, x)) / Z(x), with Z and draws by importance sampling.
 
     This suits a few targets. `PosteriorEstimator` takes the true prior and has a sampler for many.
@@ -108,23 +109,22 @@ class RatioLaw(DrawnLaw):
     @cached_property
     def log_normaliser(self) -> Tensor:
         noise = self._fixed_noise(self.resolution)
-        totals = [self[rows]._propose(noise)[1].logsumexp(0) for rows in self._blocks(len(noise))]
+        totals = [part._propose(noise)[1].logsumexp(0) for _, part in self.blocks(len(noise))]
         return torch.cat(totals) - math.log(len(noise))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = self._expand(value).to(self.outputs)
+        value = self.broadcast(value).to(self.outputs)
         return (self._unnormalised(value) - self.log_normaliser).masked_fill(value.isinf().any(-1), -math.inf)
 
     def points(self, count: int) -> Tensor:
         levels = (torch.arange(count).to(self.outputs) + 0.5) / count
         noise = self._fixed_noise(max(self.resolution, count))
-        return torch.cat([self[rows]._resample(noise, levels) for rows in self._blocks(len(noise))], 1)
+        return torch.cat([part._resample(noise, levels) for _, part in self.blocks(len(noise))], 1)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         count, like = math.prod(sample_shape), self.outputs
         size, draws = max(self.resolution, 8 * count), []
-        for rows in self._blocks(size):
-            part = self[rows]
+        for _, part in self.blocks(size):
             noise = torch.randn(
                 size, *part.batch_shape, *self.event_shape, device=like.device, dtype=like.dtype
             )
@@ -140,8 +140,8 @@ class RatioLaw(DrawnLaw):
     @torch.no_grad()
     def _unnormalised(self, y: Tensor) -> Tensor:
         pieces = []
-        for rows in self._blocks(len(self.outputs) * y.shape[:-2].numel()):
-            scores = self.score(self.outputs[:, rows], y[..., None, rows, :]).mean(-2)
+        for rows, part in self.blocks(len(self.outputs) * y.shape[:-2].numel()):
+            scores = self.score(part.outputs, y[..., None, rows, :]).mean(-2)
             pieces.append(scores + self.reference.log_prior(y[..., rows, :]))
         return torch.cat(pieces, -1)
 

@@ -41,8 +41,8 @@ class NormalizingFlowLoss(Loss):
         *,
         d: int | None = None,
         context_dim: int = 16,
-        flow_type: str = "nsf",
-        n_transforms: int = 3,
+        flow_type: str = "coupling",
+        n_transforms: int | None = None,
         hidden_features: int = 64,
         members: int | None = None,
     ) -> None:

@@ -95,3 +95,9 @@ class Grid:
         """Values of the points, (points, ...), as (the parameter's axis, all other axes, ...)."""
         shaped = values.unflatten(0, self.shape).movedim(parameter, 0)
         return shaped.reshape(self.shape[parameter], -1, *values.shape[1:])
+
+    def median(self, mass: Tensor, parameter: int) -> Tensor:
+        """A parameter's median, (n,), if each cell's mass, (points, n), is spread evenly within it."""
+        mass, widths = self.along(mass, parameter).sum(1), self.along(self.widths, parameter)[:, 0, parameter]
+        below = ((0.5 - mass.cumsum(0) + mass) / mass.clamp(min=1e-300)).clamp(0, 1)
+        return self.low[parameter] + widths @ below

@@ -142,13 +142,22 @@ class Scan:
         scores = self.statistic(parameter, self._truth(theta, parameter), nuisance)
         return conformal_quantile(scores, 1 - coverage).item()
 
-    def sample(self, count: int) -> Tensor:
-        """Draws of the posterior on the grid, spread evenly within their cells, (count, n, d)."""
-        log_weights = posterior_log_weights(
+    @cached_property
+    def log_weights(self) -> Tensor:
+        """The log of each cell's posterior mass, (points, n)."""
+        return posterior_log_weights(
             self._flat.clamp(min=-1e300), log_prior=self.grid.log_mass[:, None], dim=0
         )
+
+    @property
+    def median(self) -> Tensor:
+        """Each parameter's posterior median on the grid, (n, d)."""
+        return torch.stack([self.grid.median(self.log_weights.exp(), i) for i in range(len(self.axes))], 1)
+
+    def sample(self, count: int) -> Tensor:
+        """Draws of the posterior on the grid, spread evenly within their cells, (count, n, d)."""
         cells = torch.cat([self.grid.corners, self.grid.widths], -1)[:, None].expand(-1, self.n, -1)
-        corners, widths = resample(cells, log_weights, torch.rand(self.n, count)).chunk(2, -1)
+        corners, widths = resample(cells, self.log_weights, torch.rand(self.n, count)).chunk(2, -1)
         return corners + widths * torch.rand_like(widths)
 
     def _truth(self, theta: Tensor, parameter: int) -> Tensor:

@@ -75,7 +75,7 @@ class Sampler:
         chosen[1] += half
         z = particles.take_along_dim(chosen.flatten(0, 1)[..., None].to(particles.device), 0)
         beta = particles.new_ones(len(rows))
-        z, _, acceptance = self._move(z, self._evaluate(z, rows), particles, rows, beta, Noise(), stale=0.05)
+        z, _, acceptance = self._move(z, self._evaluate(z, rows), particles, rows, beta, Noise(), stale=0.1)
         return z[torch.randperm(len(z))[:count]], acceptance
 
     def _evaluate(self, z: Tensor, rows: Tensor) -> Tensor:

@@ -1,0 +1,120 @@
+"""`PosteriorEstimator` beside sbi's NPE with a spline flow, on four tasks of the sbibm benchmark.
+
+Both fit the same simulations on one thread, with their default settings, and draw for the same observations.
+The data folder holds sbibm/<task>.npz, with `observations` and, but for gaussian_linear, `reference_samples`.
+"""
+
+import io
+import math
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import chdir, redirect_stdout
+from importlib import import_module
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent, MultivariateNormal, Normal, Uniform
+
+from torchregress.metrics import c2st
+
+DRAWS = 10_000
+Draw = Callable[[Tensor], Sequence[Tensor]]
+
+
+def two_moons(theta: Tensor) -> Tensor:
+    n, (first, second) = len(theta), theta.unbind(1)
+    arc = torch.polar(Normal(0.1, 0.01).sample((n,)), Uniform(-math.pi / 2, math.pi / 2).sample((n,)))
+    shift = torch.complex(-(first + second).abs(), second - first) / math.sqrt(2)
+    return torch.view_as_real(arc + 0.25 + shift)
+
+
+def gaussian_mixture(theta: Tensor) -> Tensor:
+    return torch.normal(theta, torch.tensor([1.0, 0.1])[torch.randint(2, (len(theta), 1))].expand_as(theta))
+
+
+def gaussian_linear(theta: Tensor) -> Tensor:
+    return torch.normal(theta, math.sqrt(0.1))
+
+
+def slcp(theta: Tensor) -> Tensor:
+    mean, scales, correlation = (
+        theta[:, :2].double(),
+        theta[:, 2:4].double().square(),
+        theta[:, 4].double().tanh(),
+    )
+    eye = torch.eye(2)
+    covariance = (
+        scales[:, :, None] * scales[:, None] * (eye + correlation[:, None, None] * (1 - eye)) + 1e-6 * eye
+    )
+    return MultivariateNormal(mean, covariance).sample((4,)).transpose(0, 1).flatten(1).float()
+
+
+def cube(d: int, half_side: float) -> Distribution:
+    return Independent(Uniform(-half_side * torch.ones(d), half_side * torch.ones(d)), 1)
+
+
+TASKS = {
+    "two_moons": (cube(2, 1), two_moons),
+    "gaussian_mixture": (cube(2, 10), gaussian_mixture),
+    "gaussian_linear": (MultivariateNormal(torch.zeros(10), 0.1 * torch.eye(10)), gaussian_linear),
+    "slcp": (cube(5, 3), slcp),
+}
+
+
+def fit_ours(prior: Distribution, theta: Tensor, x: Tensor) -> Draw:
+    from torchregress.inference import PosteriorEstimator
+
+    estimator = PosteriorEstimator(prior, method="npe", random_state=0).fit(theta, x)
+    return lambda observed: estimator.posterior(observed).sample((DRAWS,)).unbind(1)
+
+
+def fit_sbi(prior: Distribution, theta: Tensor, x: Tensor) -> Draw:
+    from sbi.inference import NPE
+
+    # sbi prints its progress, and writes logs into the working folder.
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+        inference = NPE(prior, density_estimator="nsf", show_progress_bars=False)
+        inference.append_simulations(theta, x).train()
+        posterior = inference.build_posterior()
+    return lambda observed: [posterior.sample((DRAWS,), x=row, show_progress_bars=False) for row in observed]
+
+
+def measure(
+    fit: Callable[..., Draw], name: str, simulations: int, observed: Tensor
+) -> tuple[Sequence[Tensor], float, float]:
+    """The draws, and the CPU seconds of fitting and of drawing."""
+    torch.manual_seed(0)
+    prior, simulate = TASKS[name]
+    theta = prior.sample((simulations,))
+    x, started = simulate(theta), time.process_time()
+    draw, fitted = fit(prior, theta, x), time.process_time()
+    return draw(observed), fitted - started, time.process_time() - fitted
+
+
+def compare(data: Path, name: str, simulations: int, observations: int) -> dict:
+    task = np.load(data / "sbibm" / f"{name}.npz")
+    observed = torch.from_numpy(task["observations"][:observations])
+    if name == "gaussian_linear":
+        references = Normal(observed / 2, math.sqrt(0.05)).sample((DRAWS,)).unbind(1)
+    else:
+        references = torch.from_numpy(task["reference_samples"][:observations]).unbind()
+    row: dict = {"task": name}
+    for prefix, fit in (("", fit_ours), ("sbi_", fit_sbi)):
+        draws, row[f"{prefix}fit_s"], row[f"{prefix}sample_s"] = measure(fit, name, simulations, observed)
+        row[f"{prefix}c2st"] = fmean(map(c2st, references, draws))
+    return row | {f"{step}_speedup": row[f"sbi_{step}_s"] / row[f"{step}_s"] for step in ("fit", "sample")}
+
+
+def run(
+    data: Path, simulations: int = 10_000, observations: int = 10, tasks: Sequence[str] = tuple(TASKS)
+) -> list[dict]:
+    """One row for each task: both C2STs, where 0.5 is perfect, both times, and how many times faster ours is."""
+    torch.set_num_threads(1)
+    # Imports are paid once for each process, so neither side is charged for them.
+    for module in ("sbi.inference", "torchregress.inference", "torchregress.methods"):
+        import_module(module)
+    return [compare(data, name, simulations, observations) for name in tasks]
