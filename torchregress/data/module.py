@@ -1,20 +1,20 @@
 """The data module: it keeps training, validation, calibration and test rows apart."""
 
-import numpy as np
+from dataclasses import replace
+
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from torchregress.data.batches import Batches, Epochs, capped, take
+from torchregress.data.batches import Batches, Epochs, take
 from torchregress.data.spill import Spill, SpilledBatches
 from torchregress.data.streaming import Remainder
 from torchregress.errors import InputError
 from torchregress.losses import Loss
 from torchregress.losses.base import Batch
-from torchregress.model import build_loss, encode
+from torchregress.model import build_loss, check_rows, check_targets, describe, encode, fit_units
 from torchregress.spec import Spec
 from torchregress.tables import Encoder, Rows, split_rows
-from torchregress.units import Units
 
 
 class RegressionDataModule(LightningDataModule):
@@ -34,8 +34,15 @@ class RegressionDataModule(LightningDataModule):
         super().__init__()
         self.spec, settings, members = spec, spec["trainer"], spec["method"]["members"]
         linear = spec["backbone"]["name"] == "Linear"
+        if linear and rest is not None:
+            raise InputError(
+                "backbone=linear solves on all rows at once, but this table is read in batches. "
+                "Raise trainer.rows_in_memory, or use backbone=mlp."
+            )
+        # A threshold for each group needs every group in every part, so then groups are not kept whole.
+        apart = replace(rows, group=None) if spec["calibration"]["mondrian"] else rows
         self.split = split_rows(
-            rows,
+            apart,
             coverage=spec["coverage"],
             test_fraction=settings["test_fraction"],
             validation_fraction=0 if linear else settings["validation_fraction"],
@@ -48,33 +55,16 @@ class RegressionDataModule(LightningDataModule):
         )
         seen, self.calibration, self.test = (rows[getattr(self.split, part)] for part in _PARTS)
         self.encoder = Encoder.fit(seen.features, linear=linear)
-        self.description = {"encoder": self.encoder.state(), "targets": rows.targets}
+        self.description = describe(rows, self.encoder)
         loss = build_loss(spec, self.encoder.n_outputs, len(rows.targets))
-        _check_rows(rows, seen, loss, spec["method"]["name"])
-
-        self.units, y = Units(len(rows.targets)), torch.tensor(seen.y)
-        if spec["method"]["bend"] and not linear:
-            sample = capped({"x": torch.from_numpy(self.encoder.transform(seen.features)), "y": y}, 5000)
-            self.units.fit_knees(sample["x"], sample["y"])
-        self.units.fit(y, loss.support)
+        check_rows(spec, loss, rows, seen, self.calibration)
+        self.units = fit_units(spec, loss, self.encoder, seen)
 
         self.seen, fold = encode(seen, self.encoder, self.units), torch.tensor(self.split.fold)
         held_out = self._held_out(fold)
         self.training, self.validation = _shared(self.seen, ~held_out), _shared(self.seen, held_out)
         self.unvalidated, self.first_fold = take(self.seen, fold != 0), take(self.seen, fold == 0)
-        self.spill: Spill | None = None
-        if rest is not None:
-            if linear:
-                raise InputError(
-                    "backbone=linear solves on all rows at once, but this table is read in batches. "
-                    "Raise trainer.rows_in_memory, or use backbone=mlp."
-                )
-            self.spill = Spill(rest.scratch)
-            self.spill.append(_weighted(self.seen, ~held_out))
-            for more, folds in rest.trainable(rows, self.split):
-                _check_support(more, loss, spec["method"]["name"])
-                used = ~self._held_out(torch.tensor(folds))
-                self.spill.append(_weighted(encode(more, self.encoder, self.units), used))
+        self.spill = None if rest is None else self._spill(rest, apart, loss, held_out)
 
     @property
     def n_training(self) -> int:
@@ -90,6 +80,15 @@ class RegressionDataModule(LightningDataModule):
 
     def val_dataloader(self) -> list[Batch]:
         return [self.validation]
+
+    def _spill(self, rest: Remainder, sample: Rows, loss: Loss, held_out: Tensor) -> Spill:
+        spill = Spill(rest.scratch)
+        spill.append(_weighted(self.seen, ~held_out))
+        for rows, folds in rest.trainable(sample, self.split):
+            check_targets(self.spec, loss, rows)
+            used = ~self._held_out(torch.tensor(folds))
+            spill.append(_weighted(encode(rows, self.encoder, self.units), used))
+        return spill
 
     def _held_out(self, fold: Tensor) -> Tensor:
         """Whether each member validates on each row, (n, members)."""
@@ -107,27 +106,3 @@ def _weighted(batch: Batch, used: Tensor) -> Batch:
 def _shared(batch: Batch, used: Tensor) -> Batch:
     batch = _weighted(batch, used)
     return batch | {"share": batch["share"] / batch["share"].mean(0).clamp(min=1e-30)}
-
-
-def _check_rows(rows: Rows, seen: Rows, loss: Loss, method: str) -> None:
-    assert seen.y is not None
-    given = set(rows.extras) | ({"x_error"} if rows.x_error is not None else set())
-    for role in sorted(given - loss.roles - {"weight"}):
-        raise InputError(
-            f"method={method} would ignore the {role} that you gave. Drop it, or change the method."
-        )
-    _check_support(rows, loss, method)
-    for column in np.flatnonzero(np.ptp(seen.y, axis=0) == 0):
-        raise InputError(
-            f"Target {rows.targets[column]!r} is the same in all training rows: nothing to predict."
-        )
-
-
-def _check_support(rows: Rows, loss: Loss, method: str) -> None:
-    assert rows.y is not None
-    for row, column in np.argwhere(~loss.support.check(torch.tensor(rows.y)).numpy())[:1]:
-        raise InputError(
-            f"Target {rows.targets[column]!r} is {rows.y[row, column]:g} in row "
-            f"{rows.features.index[row] + 1}, but method={method} needs {loss.support}. "
-            "Correct the value, or use method=mdn."
-        )

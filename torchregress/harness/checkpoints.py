@@ -60,7 +60,13 @@ class SavedStages(Stages):
         trainer = self.trainer(stage, epochs, [*callbacks, _Keeper(self, stage)], enable_checkpointing=True)
         trainer.strategy.checkpoint_io = _AtHand(current, trainer.strategy.root_device)
         with SIGNALS.deferred():
-            self.fit(trainer, module, batches, current["served"] if current else 0, ckpt_path=current and CHECKPOINT)
+            self.fit(
+                trainer,
+                module,
+                batches,
+                current["served"] if current else 0,
+                ckpt_path=current and CHECKPOINT,
+            )
             outcome = {"module": module.state_dict(), "callbacks": [each.state_dict() for each in callbacks]}
             self.state["finished"].append(_copied(outcome) | {"stage": stage})
             self.state["current"] = None
@@ -71,7 +77,10 @@ class _Keeper(Checkpoint):
     """As a `Checkpoint` it comes after the other callbacks, and so sees what they logged."""
 
     def __init__(self, stages: SavedStages, stage: str) -> None:
-        self.stages, self.stage = stages, stage
+        self.stages, self.stage, self.since = stages, stage, 0.0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.since = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         # After an epoch's last batch its validation is still owed, so the next batch is the place to stop.
@@ -85,7 +94,8 @@ class _Keeper(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self.stages.log is not None:
             figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
-            self.stages.log.add(self.stage, trainer.current_epoch, figures)
+            before, self.since = self.since, time.perf_counter()
+            self.stages.log.add(self.stage, trainer.current_epoch, figures | {"seconds": self.since - before})
 
 
 class _AtHand(TorchCheckpointIO):

@@ -7,12 +7,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from torchregress.errors import InputError, unknown
 from torchregress.harness.folders import CONFIG, essence, read_config, read_json
 from torchregress.report import summarise, write_suite_report
-from torchregress.report.findings import number
+from torchregress.report.findings import with_error
 from torchregress.spec import Spec, choices
 
 Row = dict[str, Any]
@@ -64,12 +62,8 @@ def present(
     table = summary.index.to_frame(index=False)
     table["runs"] = summary.xs("count", axis=1, level=1).max(axis=1).to_numpy()
     for name in summary.columns.unique(0):
-        table[name] = [_cell(mean, error) for mean, error, _ in summary[name].to_numpy()]
+        table[name] = [with_error(mean, error) for mean, error, _ in summary[name].to_numpy()]
     print(table.to_string(index=False), f"The table and its plot are in {path}", sep="\n")
-
-
-def _cell(mean: float, error: float) -> str:
-    return "" if pd.isna(mean) else number(mean) + (f" ± {error:.2g}" if error > 0 else "")
 
 
 def _finished(folders: Sequence[str | os.PathLike[str]]) -> Iterator[Path]:
@@ -97,7 +91,8 @@ def _suite_name(spec: Spec) -> str:
 def _settings(spec: Spec, suite: bool = False) -> Row:
     """A spec as dotted keys, the choices of groups first, and without what repeats of a run may differ in."""
     flat: Row = {}
-    spec = essence(spec)
+    # With its path, which names a table better than its digest does.
+    spec = essence(spec) | {"dataset": spec["dataset"]}
     if suite:
         spec = {key: spec[key] for key in ("suite", "coverage", "trainer")}
     for key, value in spec.items():

@@ -68,7 +68,9 @@ def _arranged(arguments: list[str]) -> list[str]:
     flags = [word for word in arguments if word in _MULTIRUN]
     rest = [word for word in arguments if word not in _MULTIRUN]
     if not flags:
-        return rest
+        # A resumed run has its data set from its folder, so Hydra does not know that it has a path.
+        resuming = any(word.startswith("resume=") for word in rest)
+        return ["++" * (resuming and word.startswith("dataset.path=")) + word for word in rest]
     overrides = OverridesParser.create().parse_overrides(
         [word for word in rest if re.match(r"[^-].*=", word)]
     )

@@ -25,6 +25,7 @@ from torchregress.spec import Spec
 CONFIG, CHECKPOINT, ERROR = "config.yaml", "checkpoint.pt", "error.txt"
 
 _OURS = (CONFIG, CHECKPOINT, "model.pt", "metrics.json", "results.json", "predictions.csv", "report.html")
+_WORTH_KEEPING = ("model.pt", "results.json", ERROR)
 _PACKAGES = ("torchregress", "torch", "lightning", "torchmetrics", "zuko", "hydra-core", "numpy", "pandas")
 
 INCIDENTAL = {
@@ -35,10 +36,11 @@ INCIDENTAL = {
 
 
 def essence(spec: Spec) -> Spec:
-    """A spec without its incidental settings, and with a table's digest."""
+    """A spec without its incidental settings, and with a table's digest in place of its path."""
+    dataset = {key: value for key, value in spec["dataset"].items() if key != "path"}
     trainer = {key: value for key, value in spec["trainer"].items() if key not in INCIDENTAL["trainer"]}
     kept = {key: value for key, value in spec.items() if key not in INCIDENTAL[""]} | {"trainer": trainer}
-    return kept | {"data_sha256": spec.get("provenance", {}).get("data_sha256")}
+    return kept | {"dataset": dataset, "data_sha256": spec.get("provenance", {}).get("data_sha256")}
 
 
 def provenance(spec: Spec, overrides: Sequence[str]) -> Spec:
@@ -96,7 +98,7 @@ def claim(folder: Path, spec: Spec, may_continue: bool) -> Iterator[Claim]:
             try:
                 yield Claim(folder, continued)
             except InputError:
-                if not continued and not may_continue and not (folder / "model.pt").exists():
+                if not continued and not any((folder / name).exists() for name in _WORTH_KEEPING):
                     for name in (CONFIG, CHECKPOINT, "logs.csv"):
                         (folder / name).unlink(missing_ok=True)
                 raise

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torchregress.errors import InputError
 from torchregress.harness.folders import INCIDENTAL, provenance, read_config
@@ -21,7 +22,7 @@ def resumed(given: Spec, overrides: Sequence[str]) -> Spec:
             keys |= {"trainer.devices"}
         elif free := next((name for name in _FREE if f"{key}.".startswith(f"{name}.")), None):
             keys.add(free)
-        elif override not in record["overrides"]:
+        elif _setting(given, key) != _setting(spec, key):
             raise InputError(
                 f"A resumed run keeps its settings, so it cannot take {override}. Drop it, or start anew."
             )
@@ -41,3 +42,10 @@ def resumed(given: Spec, overrides: Sequence[str]) -> Spec:
             "Give the original file as dataset.path, or start anew."
         )
     return checked(spec)
+
+
+def _setting(spec: Any, key: str) -> Any:
+    """The value at a dotted key, or the name of a group's choice."""
+    for part in key.split("."):
+        spec = spec.get(part) if isinstance(spec, dict) else None
+    return spec.get("name") if isinstance(spec, dict) and "." not in key else spec

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchregress.commands import prediction_table
 from torchregress.data import RegressionDataModule
+from torchregress.errors import InputError
 from torchregress.harness.checkpoints import SavedStages
 from torchregress.harness.folders import CHECKPOINT, write_json
 from torchregress.harness.logs import Log, logging_to
@@ -20,7 +22,7 @@ from torchregress.model import Model
 from torchregress.report import report_model
 from torchregress.spec import Spec
 from torchregress.storage import save_model
-from torchregress.tables import Rows, write_batches
+from torchregress.tables import write_batches
 
 _COLUMNS_SHOWN = 40
 _ROWS_AT_ONCE = 20_000
@@ -39,6 +41,7 @@ def run(spec: Spec, folder: Path, brief: bool = False) -> dict[str, Any]:
             save_model(fitted.model, folder / "model.pt")
             predictions = _predictions(fitted)
         model, test = fitted.model, fitted.data.test
+        _write_coefficients(model, folder, brief)
         command = ["torchregress", "train", *spec["provenance"]["overrides"]]
         metrics, findings = {"n_calibration": len(fitted.data.calibration), "n_test": 0}, None
         if len(test):
@@ -100,13 +103,12 @@ def _predictions(fitted: Fit) -> list[pd.DataFrame]:
     return [frame for each in ranks.from_all(frames) for frame in each]
 
 
-def prediction_table(model: Model, test: Rows) -> pd.DataFrame:
-    columns = dict(
-        zip(("prediction", "lower", "upper"), (model.point(test), *model.interval(test)), strict=True)
-    )
-    table = {
-        f"{name}_{kind}": values[:, j]
-        for j, name in enumerate(model.targets)
-        for kind, values in columns.items()
-    }
-    return pd.concat([test.ids, pd.DataFrame(table, test.ids.index)], axis=1)
+def _write_coefficients(model: Model, folder: Path, brief: bool) -> None:
+    try:
+        table = model.coefficients()
+    except InputError:
+        # Only a linear model of the targets has any.
+        return
+    write_batches(folder / "coefficients.csv", [table.rename_axis("(term)").reset_index()])
+    if not brief:
+        print(f"\nCoefficients{', on the scale of log y' * model.loss.log_link}", table.to_string(), sep="\n")

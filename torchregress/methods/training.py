@@ -63,7 +63,9 @@ class Stages:
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         return trainer
 
-    def fit(self, trainer: Trainer, module: LightningModule, batches: Epochs, skip: int = 0, **options: Any) -> None:
+    def fit(
+        self, trainer: Trainer, module: LightningModule, batches: Epochs, skip: int = 0, **options: Any
+    ) -> None:
         device = trainer.strategy.root_device
         feed = Feed(batches.to(device), trainer.global_rank, trainer.world_size, skip)
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _interruptible():
