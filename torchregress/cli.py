@@ -19,6 +19,10 @@ def _items(text: str) -> list[str]:
     return [item.strip().strip("'\"") for item in text.strip("[]").split(",") if item.strip()]
 
 
+def _numbers(text: str) -> list[float]:
+    return [float(item) for item in _items(text)]
+
+
 def _flag(text: str) -> bool:
     return bool(("false", "true").index(text.lower()))
 
@@ -38,7 +42,8 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "input": (str, "new.csv", "CSV, TSV or Parquet; with the targets, the coverage is reported"),
         "output": (str, "predictions.csv", ".csv, .tsv or .parquet"),
         "point": (str, "median", "mean, median or mode; by default as in training"),
-        "quantiles": (lambda text: list(map(float, _items(text))), "[0.1,0.9]", "add these, uncalibrated"),
+        "quantiles": (_numbers, "[0.1,0.9]", "add these, uncalibrated"),
+        "survival": (_numbers, "[365,730]", "add P(Y > t) at these times, uncalibrated"),
         "log_volume": (_flag, "true", "add the log of the region's volume"),
         "region": (_flag, "true", "add the centre and bounds of each piece of the region"),
         "pieces": (int, "4", "the most pieces to write; the last then encloses the rest"),
@@ -50,6 +55,7 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "input": (str, "recent.csv", "rows with targets, which training never saw"),
         "output": (str, "recalibrated.pt", "the new model"),
         "coverage": (float, "0.95", "by default the model's"),
+        "unlabelled": (str, "new.csv", "features like those to be predicted, to weigh for covariate shift"),
         **_COLUMNS,
     },
 }

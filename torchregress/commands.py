@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchregress.distributions import Law
 from torchregress.errors import InputError
 from torchregress.model import Model
 from torchregress.regions import Region
@@ -30,12 +31,14 @@ def prediction_table(
     quantiles: Sequence[float] = (),
     log_volume: bool = False,
     pieces: int = 0,
+    survival: Sequence[float] = (),
 ) -> pd.DataFrame:
     """The ids, each target's prediction and interval, what was asked for, and then the flags.
 
     Args:
         rows: Where they have uncensored targets, `in_region` says whether the region holds them.
         pieces: For how many of the region's pieces to give the centre and bounds.
+        survival: The times t at which to give P(Y > t).
     """
     ends = dict(
         zip(("prediction", "lower", "upper"), (model.point(rows), *model.interval(rows)), strict=True)
@@ -44,6 +47,15 @@ def prediction_table(
     if levels := sorted(set(quantiles)):
         values = model.quantiles(rows, levels).unbind(1)
         columns |= _by_target(model, dict(zip((f"q{level}" for level in levels), values, strict=True)))
+    if times := sorted(set(survival)):
+        names = (f"survival{time}".removesuffix(".0") for time in times)
+        columns |= _by_target(model, dict(zip(names, model.survival(rows, times).unbind(1), strict=True)))
+    if model.censored and model.calibrated and isinstance(model.predict(rows[:1]), Law):
+        # Censoring can leave the calibrated interval open at one end, where the model still has a view.
+        tail = (1 - model.coverage) / 2
+        names = (f"uncalibrated_{end}" for end in ("lower", "median", "upper"))
+        own = model.quantiles(rows, [tail, 0.5, 1 - tail]).unbind(1)
+        columns |= _by_target(model, dict(zip(names, own, strict=True)))
     y = rows.y if model.calibrated and "lower" not in rows.extras else None
     if log_volume or pieces or y is not None:
         region = model.region(rows)
@@ -96,6 +108,7 @@ def predict_file(
     log_volume: bool = False,
     region: bool = False,
     pieces: int = 4,
+    survival: Sequence[float] = (),
     **columns: Any,
 ) -> list[str]:
     """Stream a file's predictions into another, and return the lines that sum them up."""
@@ -112,7 +125,7 @@ def predict_file(
         for batch in _batches(model, roles, source, header, roles.target * scored):
             rows = roles.select_inputs(batch)
             rows.y = numbers(batch[header.require(roles.target)]) if scored else None
-            table = prediction_table(model, rows, quantiles, log_volume, pieces * region)
+            table = prediction_table(model, rows, quantiles, log_volume, pieces * region, survival)
             tally.update(rows=len(table), far=int(table["far_outside"].sum()))
             if "in_region" in table:
                 tally.update(scored=int(table["in_region"].count()), inside=int(table["in_region"].sum()))
@@ -134,16 +147,27 @@ def _findings(model: Model, tally: Counter[str]) -> Iterator[str]:
 
 
 def calibrate_file(
-    model_path: str, source: str, output: str, *, coverage: float | None = None, **columns: Any
+    model_path: str,
+    source: str,
+    output: str,
+    *,
+    coverage: float | None = None,
+    unlabelled: str | None = None,
+    **columns: Any,
 ) -> list[str]:
     """Save a copy of a model that is calibrated on a file's rows, and return the lines that say so."""
-    _refuse_overwrite(output, source, model_path)
+    _refuse_overwrite(output, source, model_path, unlabelled or source)
     model = load_model(model_path)
     roles, header = _roles(model, columns), Header(column_names(source))
     roles.id, roles.features = [], header.require(model.encoder.columns)
     outcomes = roles.target + roles.event + roles.lower + roles.upper
     rows = roles.select(pd.concat(_batches(model, roles, source, header, outcomes)))
-    model.calibrate(rows, coverage)
+    if unlabelled is None:
+        model.calibrate(rows, coverage)
+    else:
+        new = pd.concat(_batches(model, Roles(), unlabelled, Header(column_names(unlabelled)), []))
+        model.calibrate(rows, coverage, unlabelled=Rows(new))
+        rows.notes.append(f"Weighted for the shift, the rows are worth {model.effective_sample_size:,.0f}.")
     save_model(model, output)
     return [*rows.notes, f"Calibrated to coverage {model.coverage} on {len(rows):,} rows. Saved {output}."]
 

@@ -114,10 +114,12 @@ class Regressor(RegressorMixin, BaseEstimator):
         rows = self._rows(X, **roles)
         return self._shaped(self.model_.point(rows))
 
-    def predict_interval(self, X: Any, **roles: Any) -> tuple[np.ndarray, np.ndarray]:
+    def predict_interval(
+        self, X: Any, *, shift_weights: Any = None, **roles: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The calibrated lower and upper ends. For several targets, a box with that joint coverage."""
         rows = self._rows(X, **roles)
-        lower, upper = self.model_.interval(rows)
+        lower, upper = self.model_.interval(rows, shift_weights)
         return self._shaped(lower), self._shaped(upper)
 
     def predict_quantiles(self, X: Any, levels: Any, **roles: Any) -> np.ndarray:
@@ -125,16 +127,26 @@ class Regressor(RegressorMixin, BaseEstimator):
         rows = self._rows(X, **roles)
         return self._shaped(self.model_.quantiles(rows, np.atleast_1d(levels).tolist()))
 
+    def predict_expectiles(self, X: Any, levels: Any, **roles: Any) -> np.ndarray:
+        """The expectiles of method="expectile", shaped like quantiles."""
+        rows = self._rows(X, **roles)
+        return self._shaped(self.model_.expectiles(rows, np.atleast_1d(levels).tolist()))
+
+    def predict_survival(self, X: Any, times: Any, **roles: Any) -> np.ndarray:
+        """P(Y > t) at each time, uncalibrated, shaped like quantiles."""
+        rows = self._rows(X, **roles)
+        return self._shaped(self.model_.survival(rows, np.atleast_1d(times).tolist()))
+
     def predict_distribution(self, X: Any, **roles: Any) -> Distribution:
         """The law, uncalibrated, with batch shape (n,) and the event shape of a row of y."""
         rows = self._rows(X, **roles)
         law = self.model_.law(rows)
         return Scalar(law) if self._flat else law
 
-    def predict_region(self, X: Any, **roles: Any) -> Region:
+    def predict_region(self, X: Any, *, shift_weights: Any = None, **roles: Any) -> Region:
         """The calibrated regions."""
         rows = self._rows(X, **roles)
-        return self.model_.region(rows)
+        return self.model_.region(rows, shift_weights)
 
     def predict_uncertainty(self, X: Any, **roles: Any) -> tuple[np.ndarray, np.ndarray]:
         """The aleatoric and the epistemic variance, which add up to that of the law."""
@@ -142,10 +154,28 @@ class Regressor(RegressorMixin, BaseEstimator):
         aleatoric, epistemic = self.model_.uncertainty(rows)
         return self._shaped(aleatoric), self._shaped(epistemic)
 
-    def calibrate(self, X: Any, y: Any, coverage: float | None = None, **roles: Any) -> Self:
-        """Set the conformal thresholds, and nothing else, from rows that training never saw."""
+    def calibrate(
+        self,
+        X: Any,
+        y: Any,
+        coverage: float | None = None,
+        *,
+        shift_weights: Any = None,
+        unlabelled: Any = None,
+        **roles: Any,
+    ) -> Self:
+        """Set the conformal thresholds, and nothing else, from rows that training never saw.
+
+        Args:
+            shift_weights: p_new(x) / p_calibration(x) for each row, under covariate shift. Regions and
+                intervals then need those of their own rows.
+            unlabelled: Features like those to be predicted, from which such weights are estimated instead.
+        """
+        if roles.get("sample_weight") is not None:
+            raise InputError("sample_weight only weighs the loss. For covariate shift give shift_weights.")
         rows = self._labelled(X, y, **roles)
-        self.model_.calibrate(rows, coverage)
+        new = None if unlabelled is None else self._rows(unlabelled)
+        self.model_.calibrate(rows, coverage, shift_weights=shift_weights, unlabelled=new)
         return self
 
     def report(self, X: Any, y: Any, path: str | os.PathLike[str] = "report.html", **roles: Any) -> dict:
@@ -160,6 +190,21 @@ class Regressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         save_model(self.model_, path)
 
+    @property
+    def coefficients_(self) -> pd.DataFrame:
+        """With the option backbone="linear", the intercept and slopes in the user's units."""
+        try:
+            return self.model_.coefficients()
+        except InputError as error:
+            raise AttributeError(str(error)) from None
+
+    @property
+    def effective_sample_size_(self) -> float:
+        """How many rows the calibration is worth, after any shift weights."""
+        if not self.model_.calibrated:
+            raise AttributeError("effective_sample_size_ needs a calibrated model.")
+        return self.model_.effective_sample_size
+
     def _seed(self) -> Any:
         if isinstance(self.random_state, Number):
             return self.random_state
@@ -167,9 +212,10 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     def _adopt(self, model: Model) -> Self:
         self.model_, self.n_features_in_ = model, len(model.encoder.readings)
-        vars(self).pop("feature_names_in_", None)
         if model.spec["data"].get("named", "design" not in model.spec["dataset"]):
             self.feature_names_in_ = np.array(list(model.encoder.readings), dtype=object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return self
 
     @property

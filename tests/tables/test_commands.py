@@ -98,3 +98,24 @@ def test_mistakes_are_named_and_write_nothing(folder, line, message):
 def test_commands_import_little(line, shown, heavy):
     code = f"import sys, torchregress.cli as c; c.main({line.split()}); assert not {heavy} & set(sys.modules)"
     assert shown in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_survival_agrees_with_the_median():
+    median = predict("point=median").y_prediction[0]
+    out = predict(f"survival=[{median}]")
+    assert out.filter(like="survival").iloc[0, 0] == pytest.approx(0.5, abs=1e-3)
+
+
+def test_a_shift_costs_calibration_rows(folder):
+    read_table("new.csv").assign(x=lambda table: table.x + 1).to_csv("shifted.csv", index=False)
+    main(["calibrate", "model=model.pt", "input=new.csv", "output=shifted.pt", "unlabelled=shifted.csv"])
+    assert 20 < load("shifted.pt").effective_sample_size_ < 350
+
+
+def test_censored_models_add_their_own_quantiles():
+    new, options = read_table("new.csv"), {"trainer.max_epochs": 0, "backbone": "linear"}
+    y = 2 * new.x + np.random.default_rng(0).normal(size=400)
+    model = Regressor("censored_gaussian", options=options).fit(new[["x"]], y.clip(upper=1), event=y < 1)
+    model.save("censored.pt")
+    assert model.coefficients_.loc["x"].item() == pytest.approx(2, abs=0.3)
+    assert np.isfinite(predict(model="censored.pt").y_uncalibrated_upper).all()
