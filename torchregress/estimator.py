@@ -101,6 +101,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         )  # fmt: skip
         if not (shape := rows.features.shape)[1]:
             raise InputError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+        # A Series computed from a feature keeps its name, and a file could then not hold them both.
+        rows.targets = [f"{name}_target" if name in rows.features else name for name in rows.targets]
         own = {"method": self.method, "coverage": self.coverage, "seed": self._seed()}
         quiet = {"trainer.test_fraction": 0, "trainer.progress": False}
         fitted = fit(compose(quiet | own | dict(self.options or {})), rows)

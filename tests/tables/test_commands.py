@@ -114,7 +114,7 @@ def test_a_shift_costs_calibration_rows(folder):
 
 def test_censored_models_add_their_own_quantiles():
     new, options = read_table("new.csv"), {"trainer.max_epochs": 0, "backbone": "linear"}
-    y = 2 * new.x + np.random.default_rng(0).normal(size=400)
+    y = 2 * new.x.rename("y") + np.random.default_rng(0).normal(size=400)
     model = Regressor("censored_gaussian", options=options).fit(new[["x"]], y.clip(upper=1), event=y < 1)
     model.save("censored.pt")
     assert model.coefficients_.loc["x"].item() == pytest.approx(2, abs=0.3)
