@@ -55,7 +55,7 @@ class NormalizingFlowLoss(Loss):
             flow = for_members(
                 create_flow_model(d, context_dim, flow_type, n_transforms, hidden_features), members
             )
-        self.flow, self.context_dim = flow, context_dim
+        self.flow, self.context_dim, self.members = flow, context_dim, members or 1
 
     def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return -self.log_prob(y_pred, target)
@@ -97,6 +97,8 @@ class NormalizingFlowLoss(Loss):
         return slopes, nn.functional.pad(intercepts, (0, self.context_dim))
 
     def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        # The linear start is one model for all members.
+        outputs = outputs.expand(max(self.members, len(outputs)), -1, -1)
         return -Whitened(self.flow, outputs, batch["y"].shape[-1]).log_prob(batch["y"])
 
     def predict(self, outputs: Tensor) -> Law:
