@@ -29,7 +29,8 @@ def command(overrides: list[str], cores: int = 1) -> tuple[float, float]:
     allowed, started = sorted(os.sched_getaffinity(0))[:cores], time.perf_counter()
     # The child reports its own peak. Seen from here it would include that of this process before the exec.
     code = (
-        f"import os, runpy; os.sched_setaffinity(0, {allowed}); runpy.run_path({str(TRAIN)!r}, run_name='__main__');"
+        f"import os, runpy; os.sched_setaffinity(0, {allowed});"
+        f"runpy.run_path({str(TRAIN)!r}, run_name='__main__');"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     printed = subprocess.check_output([sys.executable, "-c", code, *overrides, "trainer.progress=false"])

@@ -1,19 +1,25 @@
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
-import pytest
 import torch
 
+from torchregress.backbones import MLP
+from torchregress.commands import prediction_table
+from torchregress.data import Batches
 from torchregress.harness import processes
 from torchregress.harness.folders import read_config
 from torchregress.harness.sources import load_rows
-from torchregress.methods import fit, ranks
+from torchregress.losses import GaussianNLLLoss
+from torchregress.methods import RegressionModule, fit, ranks
+from torchregress.methods.training import Stages
 from torchregress.metrics import NLL, JointCoverage, WorstSlabCoverage
+from torchregress.storage import load_model
 
 
-def test_two_processes_stop_resume_and_match_one(unbroken, start, wait_for_training, train, weights):
+def test_two_processes_stop_resume_and_predict_each_row_once(unbroken, start, wait_for_training, train):
     folder, overrides = unbroken
     process = start(*overrides, "trainer=ddp", "output_dir=run", "trainer.checkpoint_seconds=0")
     wait_for_training(process, "run")
@@ -25,11 +31,14 @@ def test_two_processes_stop_resume_and_match_one(unbroken, start, wait_for_train
 
     assert train("resume=run", "trainer.checkpoint_seconds=60") is None
     assert os.listdir() == ["run"] and sorted(os.listdir("run")) == sorted(os.listdir(folder))
-    ours, theirs = (json.loads(Path(each, "metrics.json").read_text()) for each in ("run", folder))
-    assert (ours["n_calibration"], ours["n_test"], ours["K"]) == (101, 75, theirs["K"])
-    assert ours["log_volume"] == pytest.approx(theirs["log_volume"], abs=0.02)
-    predictions = [pd.read_csv(Path(each, "predictions.csv")) for each in ("run", folder)]
-    pd.testing.assert_frame_equal(*predictions, atol=0.02)
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert (metrics["n_calibration"], metrics["n_test"]) == (101, 75)
+    model, rows = load_model("run/model.pt"), load_rows(read_config(Path("run"))["dataset"], 0)
+    model.calibrate(rows[400:501])
+    alone = prediction_table(model, rows[501:]).reset_index(drop=True)
+    pd.testing.assert_frame_equal(
+        pd.read_csv("run/predictions.csv"), alone.astype({"id": int}), check_dtype=False, atol=1e-4
+    )
     assert not ranks.joined()
 
 
@@ -44,15 +53,26 @@ def measured(model, rows):
     return figures
 
 
+def trained(spec):
+    """A network's weights after steps on batches of 7 rows, which two processes cannot share evenly."""
+    torch.manual_seed(0)
+    rows = {"x": torch.randn(70, 2), "y": torch.randn(70, 1), "share": torch.rand(70, 1)}
+    module = RegressionModule(
+        MLP(2, 2, 1, width=8), GaussianNLLLoss(), optimizer=partial(torch.optim.SGD, lr=0.3)
+    )
+    Stages(spec)("network", module, Batches(rows, 7), 1, [])
+    return module.state_dict()
+
+
 def take_part(spec=None):
-    """Fit together, and measure on uneven parts of the test rows. Returns each process's state and figures."""
+    """Fit together, and measure on uneven parts of the test rows. Returns what each process holds."""
     spec = ranks.from_first(spec)
     fitted = fit(spec, load_rows(spec["dataset"], 0))
     own = fitted.data.test[slice(50, None) if ranks.rank() else slice(50)]
-    return fitted, ranks.from_all((fitted.model.state_dict(), measured(fitted.model, own)))
+    return fitted, ranks.from_all((fitted.model.state_dict(), measured(fitted.model, own), trained(spec)))
 
 
-def test_every_process_holds_the_threshold_and_the_metrics_of_one(unbroken, monkeypatch):
+def test_every_process_holds_the_threshold_metrics_and_gradients_of_one(unbroken, monkeypatch):
     # The other process imports this module by its name.
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     spec = read_config(unbroken[0])
@@ -63,4 +83,5 @@ def test_every_process_holds_the_threshold_and_the_metrics_of_one(unbroken, monk
     model = fitted.model
     assert model.region_calibrator.n_calibration == 101
     model.calibrate(fitted.data.calibration)
-    torch.testing.assert_close(first, (model.state_dict(), measured(model, fitted.data.test)))
+    spec["trainer"]["devices"] = 1
+    torch.testing.assert_close(first, (model.state_dict(), measured(model, fitted.data.test), trained(spec)))

@@ -11,7 +11,6 @@ from torchregress.harness import jobs
 from torchregress.harness.comparison import compare
 from torchregress.harness.folders import read_config, write_json
 from torchregress.harness.suites import multivariate_intervals
-from torchregress.report.findings import number
 
 SUITE = [
     "suite=multivariate_intervals",
@@ -100,7 +99,7 @@ def test_compare_groups_seeds_and_names_what_differs(unbroken, capsys):
     printed = capsys.readouterr()
     header, first, second, _ = printed.out.splitlines()
     assert header.split() == ["dataset", "method", "trainer.learning_rate", "runs", "rmse"]
-    assert first.split()[2:] == ["0.01", "3", number(3.0), "±", f"{stats.sem(errors[0.01]):.2g}"]
+    assert first.split()[2:] == ["0.01", "3", "3.0", "±", f"{stats.sem(errors[0.01]):.2g}"]
     assert second.split()[2:4] == ["0.02", "2"]
     assert "0.03-0" in printed.err and "data:image" in Path("page.html").read_text()
     with pytest.raises(InputError, match="no finished run"):

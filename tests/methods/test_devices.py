@@ -26,9 +26,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def problem(method, options=()):
     quick = {"method.members": 2, "trainer.max_epochs": 2, "trainer.progress": False}
     spec, rng = compose({"method": method} | quick | dict(options)), np.random.default_rng(0)
-    x, roles = rng.normal(size=(150, 2)), build_loss(spec, 2, 1).roles
+    x, roles = rng.normal(size=(150, 2)), build_loss(spec, 2, 2).roles
     given = {"x_error": np.full_like(x, 0.1), "propensity": np.full(150, 0.5)}
-    y = 1 + rng.poisson(np.exp(1 + x[:, 0] / 2))
+    y = 1 + rng.poisson(np.exp(1 + x / 2))
     return spec, Rows.from_arrays(x, y, **{role: value for role, value in given.items() if role in roles})
 
 

@@ -41,7 +41,7 @@ class Spill:
         self.shapes = self.shapes or {name: value.shape[1:] for name, value in rows.items()}
         columns = [rows[name].reshape(-1, shape.numel()) for name, shape in self.shapes.items()]
         self.file.seek(4 * sum(self.widths) * self.n)
-        self.file.write(torch.cat(columns, 1).numpy())
+        self.file.write(torch.cat(columns, 1).numpy().data)
         self.n += len(rows["x"])
         self.total_share = self.total_share + rows["share"].double().sum(0)
 

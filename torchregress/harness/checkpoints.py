@@ -57,7 +57,7 @@ class SavedStages(Stages):
         if self.count < len(self.state["finished"]):
             return _replay(self.state["finished"][self.count], stage, module, callbacks)
         current = self.state["current"]
-        trainer = self.trainer(stage, epochs, [*callbacks, _Keeper(self, stage)], enable_checkpointing=True)
+        trainer = self.trainer(stage, epochs, [*callbacks, _Keeper(self, stage)])
         trainer.strategy.checkpoint_io = _AtHand(current, trainer.strategy.root_device)
         with SIGNALS.deferred():
             self.fit(

@@ -90,7 +90,7 @@ def _explained(error: Exception, arguments: Sequence[str]) -> InputError:
     if isinstance(error, OverrideParseException):
         key = error.override.partition("=")[0]
         return InputError(
-            f"Cannot read {error.override!r}. Write key=value, and quote a value with spaces, accents or signs "
+            f"Cannot read {error.override!r}. Write key=value, and quote a value with accents or signs "
             f"for Hydra as well as for the shell: \"{key}='the value'\"."
         )
     pairs = [word.partition("=")[::2] for word in arguments if re.match(r"[\w./]+=", word)]

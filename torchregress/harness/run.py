@@ -60,7 +60,7 @@ def run(spec: Spec, folder: Path, brief: bool = False) -> dict[str, Any]:
 
 def follow() -> None:
     """The part of a run that falls to each process but the first."""
-    spec, folder = ranks.from_first(({}, Path()))
+    spec, folder = ranks.from_first((Spec(), Path()))
     _predictions(_fit(spec, folder, None, brief=True)[0])
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 
 class Interrupted(BaseException):
@@ -44,7 +45,7 @@ class Signals:
     @contextmanager
     def caught(self) -> Iterator[None]:
         """Handle those signals that nothing else does. submitit needs its own handler to requeue a job."""
-        defaults = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+        defaults: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
         main = threading.current_thread() is threading.main_thread()
         free = [
             number for number, default in defaults.items() if main and signal.getsignal(number) is default

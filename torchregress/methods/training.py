@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from tqdm import tqdm
 
 from torchregress.data.batches import Epochs, Feed
@@ -44,7 +45,7 @@ class Stages:
     ) -> None:
         self.fit(self.trainer(stage, epochs, callbacks), module, batches)
 
-    def trainer(self, stage: str, epochs: int, callbacks: list[Callback], **options: Any) -> Trainer:
+    def trainer(self, stage: str, epochs: int, callbacks: list[Callback]) -> Trainer:
         own: list[Callback] = [_InStep(f"{self.seed} {self.count}")]
         own += [_Bar(stage)] if self.settings["progress"] else []
         trainer = Trainer(
@@ -55,7 +56,8 @@ class Stages:
             logger=False,
             enable_model_summary=False,
             use_distributed_sampler=False,
-            **{"enable_checkpointing": False} | placement(self.settings) | options,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+            **placement(self.settings),
         )
         # Lightning has no option for this. Its handler would turn SIGTERM into an exit with status 0.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
