@@ -26,7 +26,7 @@ class RegressionDataModule(LightningDataModule):
     Attributes:
         training, validation: Rows in training units. Their `share`, (n, members), is each row's weight for
             each member: zero in training where the member validates on the row, and the reverse.
-        unvalidated: The training rows outside the first validation set, for choices judged on that set.
+        seen: All of those rows together, without shares.
         calibration, test: Rows that nothing is fitted to.
     """
 
@@ -63,7 +63,6 @@ class RegressionDataModule(LightningDataModule):
         self.seen, fold = encode(seen, self.encoder, self.units), torch.tensor(self.split.fold)
         held_out = self._held_out(fold)
         self.training, self.validation = _shared(self.seen, ~held_out), _shared(self.seen, held_out)
-        self.unvalidated, self.first_fold = take(self.seen, fold != 0), take(self.seen, fold == 0)
         self.spill = None if rest is None else self._spill(rest, apart, loss, held_out)
 
     @property

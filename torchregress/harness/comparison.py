@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchregress.errors import InputError, unknown
-from torchregress.harness.folders import CONFIG, essence, read_config, read_json
+from torchregress.harness.folders import CONFIG, essence, hardware, read_config, read_json
 from torchregress.report import summarise, write_suite_report
 from torchregress.report.findings import with_error
 from torchregress.spec import Spec, choices
@@ -92,15 +92,15 @@ def _settings(spec: Spec, suite: bool = False) -> Row:
     """A spec as dotted keys, the choices of groups first, and without what repeats of a run may differ in."""
     flat: Row = {}
     # With its path, which names a table better than its digest does.
-    spec = essence(spec) | {"dataset": spec["dataset"]}
+    kept = essence(spec)
+    spec = kept | {"dataset": spec["dataset"], "trainer": kept["trainer"] | hardware(spec)}
     if suite:
         spec = {key: spec[key] for key in ("suite", "coverage", "trainer")}
     for key, value in spec.items():
-        flat |= (
-            {f"{key}.{name}": item for name, item in value.items()}
-            if isinstance(value, Mapping)
-            else {key: value}
-        )
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{name}": item for name, item in value.items()}
+        else:
+            flat[key] = value
     names = {key.removesuffix(".name"): flat.pop(key) for key in list(flat) if key.endswith(".name")}
     flat["asked_coverage"] = flat.pop("coverage")
     flat["data_sha256"] = (flat.pop("data_sha256", None) or "")[:8]

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchregress.errors import InputError
-from torchregress.harness.jobs import single, swept
+from torchregress.harness.jobs import AGAIN, single, swept
 from torchregress.harness.signals import SIGNALS, Interrupted
 from torchregress.spec import CONFIGS, compose
 
@@ -37,8 +37,8 @@ def train(arguments: list[str]) -> None:
     except (HydraException, OmegaConfBaseException) as error:
         raise _explained(error, arguments) from None
     except Interrupted as stop:
-        words = [f"Stopped by {signal.Signals(stop.number).name}.", *getattr(stop, "__notes__", [])]
-        print(*words, file=sys.stderr)
+        cure = getattr(stop, "__notes__", [AGAIN])
+        print(f"Stopped by {signal.Signals(stop.number).name}.", *cure, file=sys.stderr)
         sys.exit(128 + stop.number)
     finally:
         sys.argv[1:] = before

@@ -26,11 +26,12 @@ CONFIG, CHECKPOINT, ERROR = "config.yaml", "checkpoint.pt", "error.txt"
 
 _OURS = (CONFIG, CHECKPOINT, "model.pt", "metrics.json", "results.json", "predictions.csv", "report.html")
 _WORTH_KEEPING = ("model.pt", "results.json", ERROR)
+_HARDWARE = ("accelerator", "devices", "threads")
 _PACKAGES = ("torchregress", "torch", "lightning", "torchmetrics", "zuko", "hydra-core", "numpy", "pandas")
 
 INCIDENTAL = {
     "": ("output_dir", "resume", "objective", "provenance"),
-    "trainer": ("accelerator", "devices", "threads", "progress", "logger", "checkpoint_seconds"),
+    "trainer": (*_HARDWARE, "progress", "logger", "checkpoint_seconds"),
 }
 """The settings that say where and how a run happens, but not what it computes."""
 
@@ -41,6 +42,11 @@ def essence(spec: Spec) -> Spec:
     trainer = {key: value for key, value in spec["trainer"].items() if key not in INCIDENTAL["trainer"]}
     kept = {key: value for key, value in spec.items() if key not in INCIDENTAL[""]} | {"trainer": trainer}
     return kept | {"dataset": dataset, "data_sha256": spec.get("provenance", {}).get("data_sha256")}
+
+
+def hardware(spec: Spec) -> Spec:
+    """The incidental settings that one might still want to sweep over and compare."""
+    return {key: spec["trainer"][key] for key in _HARDWARE}
 
 
 def provenance(spec: Spec, overrides: Sequence[str]) -> Spec:
@@ -63,7 +69,8 @@ def fresh_folder() -> Path:
 
 def job_name(spec: Spec) -> str:
     """A folder name that is the same whenever a sweep asks for the same work on the same data."""
-    work = essence(spec) | {"version": spec["provenance"]["versions"].get("torchregress")}
+    version = spec["provenance"]["versions"].get("torchregress")
+    work = essence(spec) | {"version": version, "hardware": hardware(spec)}
     digest = hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:10]
     words = (
         [spec["suite"]["name"]] if spec.get("suite") else [spec[key]["name"] for key in ("method", "dataset")]

@@ -1,13 +1,16 @@
 """One command, or one job of a sweep: its folder, its failure, and the number that it returns."""
 
+import gc
 import math
 import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from numbers import Real
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torchregress.errors import InputError
@@ -16,7 +19,7 @@ from torchregress.harness.resuming import resumed
 from torchregress.harness.signals import SIGNALS, Interrupted
 from torchregress.spec import Spec, checked
 
-_AGAIN = "Run the same command again to go on."
+AGAIN = "Run the same command again to go on."
 
 
 def single(spec: Spec, overrides: Sequence[str], root: Path | None = None) -> float:
@@ -35,10 +38,8 @@ def single(spec: Spec, overrides: Sequence[str], root: Path | None = None) -> fl
         # Read as torch loads. DDP would warn, from C++, about an option that the user did not choose.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["RANK"]):
-        from torchregress.harness.processes import torchrun_group
-        from torchregress.harness.run import follow
-
-        with torchrun_group(spec):
+        follow = _imported("run").follow
+        with _imported("processes").torchrun_group(spec):
             follow()
         return math.nan
     cure = f"Go on with: torchregress train {folders.resumption(folder)}"
@@ -55,11 +56,11 @@ def swept(spec: Spec, overrides: Sequence[str], root: Path) -> float:
         spec = _recorded(spec, overrides)
         if spec["trainer"]["devices"] != 1:
             raise InputError(
-                "trainer=ddp cannot be part of a sweep, whose launcher would give the same devices to "
-                "several jobs. Spread the jobs with hydra/launcher=joblib, or run each one without -m."
+                "trainer=ddp cannot be part of a sweep, whose launcher allots one process to each job. "
+                "Spread the jobs with hydra/launcher=joblib, or run each one without -m."
             )
         folder = root / folders.job_name(spec)
-        with SIGNALS.caught(), _advising(folder, _AGAIN), folders.claim(folder, spec, may_continue=True):
+        with SIGNALS.caught(), _advising(folder, AGAIN), folders.claim(folder, spec, may_continue=True):
             verb = "Skipped" if (folder / "metrics.json").exists() else "Finished"
             try:
                 metrics = _work(spec, folder, in_sweep=True)
@@ -93,17 +94,27 @@ def _recorded(spec: Spec, overrides: Sequence[str]) -> Spec:
 
 
 def _work(spec: Spec, folder: Path, in_sweep: bool) -> dict[str, Any]:
-    # Imported late, so that bad settings and finished jobs do not wait for torch.
     if spec.get("suite"):
-        from torchregress.harness.suites import run_suite
-
-        run_suite(spec, folder, in_sweep)
+        _imported("suites").run_suite(spec, folder, in_sweep)
         return {}
     if (folder / "metrics.json").exists():
         return folders.read_json(folder / "metrics.json")
-    from torchregress.harness.run import run
+    return _imported("run").run(spec, folder, brief=in_sweep)
 
-    return run(spec, folder, brief=in_sweep)
+
+def _imported(name: str) -> ModuleType:
+    """A module of the harness, imported late so that bad settings and finished jobs do not wait for torch."""
+    path = f"torchregress.harness.{name}"
+    if "torch" in sys.modules:
+        return import_module(path)
+    # Importing torch and Lightning makes very many objects that all live on. Looking among them for garbage
+    # would nearly double the time that it takes.
+    gc.disable()
+    try:
+        return import_module(path)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _objective(spec: Spec, metrics: dict[str, Any]) -> float:

@@ -1,5 +1,7 @@
 """The rows that a `dataset` config describes."""
 
+import pyarrow as pa
+
 from torchregress.data.streaming import Remainder, read_rows
 from torchregress.designs import Design
 from torchregress.errors import InputError, unknown
@@ -18,7 +20,10 @@ def open_rows(spec: Spec) -> tuple[Rows, Remainder | None]:
     dataset, seed = spec["dataset"], spec["seed"]
     if "design" in dataset:
         return load_rows(dataset, seed), None
-    return read_rows(str(dataset["path"]), _roles(dataset), spec["trainer"]["rows_in_memory"], seed)
+    opened = read_rows(str(dataset["path"]), _roles(dataset), spec["trainer"]["rows_in_memory"], seed)
+    # Arrow would keep what reading took, which is several times the table.
+    pa.default_memory_pool().release_unused()
+    return opened
 
 
 def design(dataset: Spec) -> Design:
