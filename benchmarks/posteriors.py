@@ -112,7 +112,7 @@ def compare(data: Path, name: str, simulations: int, observations: int) -> dict:
 def run(
     data: Path, simulations: int = 10_000, observations: int = 10, tasks: Sequence[str] = tuple(TASKS)
 ) -> list[dict]:
-    """One row for each task: both C2STs, where 0.5 is perfect, both times, and how many times faster ours is."""
+    """One row for each task: both C2STs (0.5 is perfect), both times, and how much faster ours is."""
     torch.set_num_threads(1)
     # Imports are paid once for each process, so neither side is charged for them.
     for module in ("sbi.inference", "torchregress.inference", "torchregress.methods"):

@@ -1,4 +1,4 @@
-"""Recover a signal strength under a nuisance shift with a contrastive flow, and compare it with four baselines."""
+"""Recover a signal strength under a nuisance shift with a contrastive flow and four baselines."""
 
 import argparse
 import json

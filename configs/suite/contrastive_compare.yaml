@@ -11,7 +11,7 @@ n_posterior_samples: 1000
 members: 2
 hidden: 64
 context_dim: 16
-flow_type: nsf
+flow_type: coupling
 n_transforms: 2
 n_negatives: 4
 temperature: 0.7

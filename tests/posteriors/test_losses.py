@@ -88,7 +88,9 @@ def test_scalar_flow_quantiles_match_its_draws():
     torch.testing.assert_close(below, levels, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize(("d", "flow_type"), [(1, "nsf"), (2, "nsf"), (2, "maf"), (2, "realnvp")])
+@pytest.mark.parametrize(
+    ("d", "flow_type"), [(1, "coupling"), (2, "coupling"), (2, "nsf"), (2, "maf"), (2, "realnvp")]
+)
 def test_flow_law_agrees_with_quadrature(d, flow_type):
     law, axis = flow_law(d, flow_type, n=2), torch.linspace(-12, 12, 2000 if d == 1 else 130)
     grid = torch.cartesian_prod(*[axis] * d).view(-1, 1, d)
@@ -190,3 +192,10 @@ def test_members_share_no_parameters(kind):
     loss.objective(outputs, batch)[0].sum().backward()
     for parameter in loss.parameters():
         assert parameter.grad[0].any() and not parameter.grad[1].any()
+
+
+def test_a_flow_law_is_the_mixture_of_its_members():
+    loss = shaken(NormalizingFlowLoss(d=2, members=3))
+    outputs, y = 0.3 * torch.randn(3, 4, loss.n_outputs(2)), torch.randn(4, 2)
+    each = torch.stack([member.log_prob(y) for member in loss.predict_members(outputs)])
+    torch.testing.assert_close(each.exp().mean(0).log(), loss.predict(outputs).log_prob(y))

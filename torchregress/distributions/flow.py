@@ -14,7 +14,6 @@ from torchregress.distributions.law import Law
 from torchregress.errors import InputError, unknown
 from torchregress.regression import ridge
 
-
 FLOW_TYPES = ("nsf", "coupling", "maf", "realnvp")
 BINS = 8
 
@@ -49,7 +48,7 @@ def create_flow_model(
         n_features: The size of a target.
         context_dim: The size of a context.
         flow_type: Splines ("nsf", "coupling") or affine maps ("maf", "realnvp"). The first of each pair is
-            autoregressive, so that a draw costs a pass for each target. The second couples halves, in one pass.
+            autoregressive, so a draw costs a pass for each target. The second couples halves, in one pass.
         n_transforms: By default 3, or as many couplings as let every target depend on every other.
 
     Example:
@@ -79,6 +78,10 @@ def create_flow_model(
         layers = [
             zuko.flows.GeneralCouplingTransform(n_features, context_dim, mask, **options) for mask in masks
         ]
+        for layer, mask in zip(layers, masks, strict=True):
+            # zuko reads the mask at every step, which as a buffer would make the host wait for the device.
+            layer._buffers.pop("mask", None)
+            layer.mask = mask
         flow = zuko.flows.Flow(layers, None)
     flow.base = zuko.lazy.UnconditionalDistribution(standard_normal, torch.zeros(n_features), buffer=True)
     for layer in flow.transform.transforms:
@@ -115,7 +118,7 @@ class Whitening:
         slopes, intercepts, _ = ridge(x, y, weights)
         root = covariance_root(y - x @ slopes - intercepts, weights, floor)
         shear = torch.linalg.solve_triangular(root, root.diag().diag(), upper=False)
-        rows, columns = torch.tril_indices(*root.shape, -1, device=y.device)
+        rows, columns = torch.tril_indices(len(root), len(root), -1, device=y.device)
         return slopes, torch.cat([intercepts, root.diag().log(), shear[rows, columns]])
 
     def whiten(self, y: Tensor) -> Tensor:

@@ -1,7 +1,12 @@
 """Turn a network that a loss owns into one independent copy for each member of an ensemble."""
 
+from copy import deepcopy
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 class MemberLinear(nn.Module):
@@ -45,4 +50,15 @@ def for_members(network: nn.Module, members: int | None) -> nn.Module:
         return MemberLinear(network, members)
     for name, child in network.named_children():
         setattr(network, name, for_members(child, members))
+    return network
+
+
+def one_member(network: Network, index: int) -> Network:
+    """A copy of a network that keeps only one member's weights."""
+    network = deepcopy(network)
+    for layer in network.modules():
+        if isinstance(layer, MemberLinear) and len(layer.weight) > 1:
+            layer.weight, layer.bias = (
+                nn.Parameter(each[index, None]) for each in (layer.weight, layer.bias)
+            )
     return network

@@ -73,7 +73,7 @@ class Reference(nn.Module):
         )
 
     def offsets(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Proposed errors of the guess and their log-densities, from standard normal noise (count, ..., d)."""
+        """Proposed errors of the guess and their log-densities, from normal noise (count, ..., d)."""
         spreads, d = noise.new_tensor(SPREADS), noise.shape[-1]
         turn = torch.arange(len(noise), device=noise.device) % len(spreads)
         white = noise * spreads[turn].view(-1, *[1] * (noise.ndim - 1))

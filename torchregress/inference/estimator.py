@@ -75,19 +75,23 @@ class PosteriorEstimator:
 
     def fit(self, theta: Any, x: Any) -> Self:
         """Train on parameters (n, d) and their simulations (n, ...). For "npe", θ must follow the prior."""
-        from torchregress.inference.training import fit_simulations, train_embedding
+        from torchregress.inference.training import choose_coordinates, fit_simulations, train_embedding
 
-        z, x, dropped = self._usable(as_numbers("theta", theta), as_numbers("x", x))
+        prior = Prior(self.prior)
+        theta, x, dropped = self._usable(as_numbers("theta", theta), as_numbers("x", x))
         seed = int(torch.randint(2**31, ())) if self.random_state is None else self.random_state
         options = {"seed": seed} | METHODS[self.method] | self.options
         summaries = Summaries.of(x, self.embedding)
         if summaries.embedding is not None:
             summaries.vectors(x[:2])
             options["trainer.folds"] = 1
-            train_embedding(summaries.embedding, summaries.scaled(x), z, options)
+            train_embedding(summaries.embedding, summaries.scaled(x), prior.encode(theta), options)
         vectors = summaries.select(x)
+        if self.method == "npe" and prior.boxed:
+            prior = choose_coordinates([prior, Prior(self.prior, stretch=True)], vectors, theta, options)
+        z = prior.encode(theta)
         fitted = fit_simulations(*((z, vectors) if self.method == "nle" else (vectors, z)), options)
-        self.model_, self._summaries = fitted.model, summaries
+        self.model_, self._summaries, self._prior = fitted.model, summaries, prior
         found = {
             "density": fitted.model.spec["method"]["name"],
             "n_simulations": len(z),
@@ -97,7 +101,7 @@ class PosteriorEstimator:
         return self
 
     def posterior(self, x_observed: Any, particles: int | None = None) -> Posterior:
-        """The posteriors of n observations (n, ...), or of m independent ones for each parameter, (n, m, ...).
+        """The posteriors of n observations (n, ...), or of m for each parameter, (n, m, ...).
 
         Args:
             particles: The size of the tempered sampler. More find narrower modes and sharpen `log_prob`.
@@ -109,18 +113,19 @@ class PosteriorEstimator:
             return Posterior(self._prior, likelihood(self.model_, x), len(x), particles)
         if x.shape[1] > 1:
             raise InputError(
-                f"npe takes one observation of each parameter, not {x.shape[1]}. Use nle, nre or contrastive, "
-                "or simulate whole sets and give an embedding."
+                f"npe takes one observation of each parameter, not {x.shape[1]}. Use nle, nre or "
+                "contrastive, or simulate whole sets and give an embedding."
             )
         return DirectPosterior(self._prior, self.model_.law(Rows.from_arrays(x[:, 0])), particles)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file of plain data and tensors. It holds no code, so no custom prior or embedding class."""
+        """Write one file of plain data and tensors. It holds no class of yours, prior or embedding."""
         self._require_fit()
         own = {
             "method": self.method,
             "facts": self.facts_,
             "d": self._prior.d,
+            "stretch": self._prior.stretch,
             "shape": self._summaries.shape,
             "embedded": self.embedding is not None,
             "summaries": dict(self._summaries.state_dict()),
@@ -152,6 +157,7 @@ class PosteriorEstimator:
         estimator = cls(rebuild(own["prior"]) if prior is None else prior, own["method"], embedding=embedding)
         if estimator._prior.d != own["d"]:
             raise InputError(f"The prior has {estimator._prior.d} parameters, but {path} has {own['d']}.")
+        estimator._prior = Prior(estimator.prior, own["stretch"])
         estimator.model_, estimator.facts_ = model, own["facts"]
         estimator._summaries = Summaries(own["shape"], len(own["summaries"]["varies"]), embedding)
         try:
@@ -165,16 +171,17 @@ class PosteriorEstimator:
             raise InputError("This PosteriorEstimator is not fitted yet. Call fit(theta, x) first.")
 
     def _usable(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor, int]:
-        """The working parameters and the outputs of the sound simulations, and how many were not sound."""
+        """The sound simulations, and how many were not sound."""
         theta, n, d = theta[:, None] if theta.ndim == 1 else theta, len(x), self._prior.d
         if theta.shape != (n, d):
             raise InputError(
-                f"For {n} simulations and this prior, theta must have shape {(n, d)}, not {tuple(theta.shape)}."
+                f"For this x and prior, theta must have shape {(n, d)}, not {tuple(theta.shape)}."
             )
         finite = theta.isfinite().all(1) & x.reshape(n, -1).isfinite().all(1)
-        z = self._prior.encode(theta).cpu()
+        # A draw on a bound would have no place in the stretched coordinates.
+        z = Prior(self.prior, stretch=True).encode(theta).cpu()
         usable = finite & self._prior.log_prob(theta).isfinite() & z.isfinite().all(1)
-        # Rounding can put a rare draw on an open bound, but no more than that.
+        # Rounding can put a rare draw on a bound, but no more than that.
         if (outside := int((finite & ~usable).sum())) > 0.01 * n:
             raise InputError(
                 f"{outside} of {n} parameters lie outside the prior's support. Draw them from it."
@@ -193,4 +200,4 @@ class PosteriorEstimator:
                 f"Left out {n - count} of {n} simulations, as not finite or off the prior.{bias}",
                 stacklevel=3,
             )
-        return z[usable], x[usable], n - count
+        return theta[usable], x[usable], n - count

@@ -27,7 +27,7 @@ def density_likelihood(model: Model, x: Tensor) -> LogLikelihood:
 
 
 def ratio_likelihood(model: Model, x: Tensor) -> LogLikelihood:
-    """Σⱼ s(θ, xⱼ), averaged over the members, for a contrasting model from x to θ and observations (n, m, p)."""
+    """The members' mean Σⱼ s(θ, xⱼ), for a contrasting model from x to θ and observations (n, m, p)."""
     loss, (n, m, _) = model.loss, x.shape
     assert isinstance(loss, Contrast)
     outputs = model.outputs(model.batch(Rows.from_arrays(x.flatten(0, 1)))).unflatten(1, (n, m))

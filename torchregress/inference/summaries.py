@@ -85,8 +85,8 @@ class Summaries(nn.Module):
         elif len(shape) < 2 or shape[2:] != self.shape:
             entry = "".join(f", {size}" for size in self.shape)
             raise InputError(
-                f"The observations have shape {tuple(shape)}. Give (n{entry}), or (n, m{entry}) for m observations "
-                "of each parameter. A single one is x[None]."
+                f"The observations have shape {tuple(shape)}. Give (n{entry}), or (n, m{entry}) for m "
+                "observations of each parameter. A single one is x[None]."
             )
         if not (finite := x.isfinite().flatten(1).all(1)).all():
             raise InputError(

@@ -1,6 +1,7 @@
 """Fitting simulations with the package's one trainer: the choice of a density, and an embedding."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torchregress.methods.fitting import reproducible
 from torchregress.methods.network import budget
 from torchregress.methods.training import Stages
 from torchregress.model import build_loss
+from torchregress.posteriors.priors import Prior
 from torchregress.spec import Spec, compose
 from torchregress.tables import Rows
 
@@ -29,7 +31,7 @@ LADDER: tuple[Spec, ...] = (
     # One flow costs about as much as four mixtures.
     {"method": "flow", "method.members": 1},
 )
-GAINS = {"mdn": 0.015, "flow": 0.05}
+GAINS = {"mdn": 0.015, "flow": 0.075}
 """The rise in held-out log-density, in nats for each target, for which a costlier density is worth having.
 A flow must gain more, since it forgoes the ensemble and is far slower to draw from."""
 
@@ -48,6 +50,35 @@ def fit_simulations(features: Tensor, targets: Tensor, options: Spec) -> Fit:
     return fit(compose(({} if own else choose_density(rows, options)) | options), rows)
 
 
+def audition(rows: Rows, options: Spec) -> Fit:
+    spec = compose(options | {"method.members": 1})
+    return fit(spec, rows, Audition(spec))
+
+
+def choose_coordinates(priors: Sequence[Prior], features: Tensor, theta: Tensor, options: Spec) -> Prior:
+    """The prior in whose working coordinates a small mixture predicts θ best.
+
+    Sharp posteriors are simplest in a box's own units. Broad ones lean on walls that stretching removes.
+    """
+
+    def loss(prior: Prior) -> float:
+        z = prior.encode(theta)
+        if not z.isfinite().all():
+            return math.inf
+        fitted = audition(Rows.from_arrays(features, z), BASE | SMOOTH | _general(options) | LADDER[1])
+        split = fitted.data.split
+        slope = (
+            prior.log_slope(z[split.train[split.fold == 0]]).mean() + fitted.model.units.spread.log().sum()
+        )
+        return fitted.facts.get("validation_loss", math.inf) + slope.item()
+
+    return min(priors, key=loss)
+
+
+def _general(options: Spec) -> Spec:
+    return {key: value for key, value in options.items() if key == "seed" or key.startswith("trainer.")}
+
+
 def choose_density(rows: Rows, options: Spec) -> Spec:
     """Try each density of the ladder briefly, on the same rows, until one gains nothing on the last."""
     chosen, best, d = LADDER[0], math.inf, len(rows.targets)
@@ -55,8 +86,7 @@ def choose_density(rows: Rows, options: Spec) -> Spec:
         # Many full covariances need many rows, and in many dimensions cost more than a flow.
         if (K := rung.get("method.K", 1)) > 4 and (K * d * d > 400 or len(rows) < 10 * K):
             continue
-        spec = compose(options | rung | {"method.members": 1})
-        loss = fit(spec, rows, Audition(spec)).facts.get("validation_loss", math.inf)
+        loss = audition(rows, options | rung).facts.get("validation_loss", math.inf)
         if not loss < best - d * GAINS[rung["method"]]:
             break
         chosen, best = rung, loss
@@ -68,8 +98,7 @@ def train_embedding(embedding: nn.Module, x: Tensor, theta: Tensor, options: Spe
 
     It holds out the rows on which the later fit validates, which would otherwise look too easy.
     """
-    shared = {key: value for key, value in options.items() if key == "seed" or key.startswith("trainer.")}
-    spec = compose(BASE | shared | {"method": "flow", "method.members": 1})
+    spec = compose(BASE | _general(options) | {"method": "flow", "method.members": 1})
     with reproducible(spec):
         data, d = RegressionDataModule(Rows.from_arrays(theta, theta), spec), theta.shape[1]
         rows = {"x": x[data.split.train], "y": data.seen["y"], "share": torch.ones(len(data.split.train), 1)}

@@ -71,7 +71,8 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         )
         if not (0 < temperature < math.inf and 0 <= margin < math.inf and n_negatives >= 1):
             raise InputError(
-                f"Need temperature > 0, margin ≥ 0 and n_negatives ≥ 1, not {temperature}, {margin} and {n_negatives}."
+                f"Need temperature > 0, margin ≥ 0 and n_negatives ≥ 1, "
+                f"not {temperature}, {margin} and {n_negatives}."
             )
         self.temperature, self.margin, self.n_negatives = temperature, margin, n_negatives
         if flow is None and d is not None:
@@ -103,7 +104,7 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         negative_context: Tensor,
         shared_negative_context: bool | None = None,
     ) -> Tensor:
-        """log p(s | c⁺) - log p(s | c⁻ₖ), (n, K). Divide by the temperature to read it as a likelihood ratio."""
+        """log p(s | c⁺) - log p(s | c⁻ₖ), (n, K). Divide it by T to get a log-likelihood ratio."""
         log_probs = self._hypotheses(context, target, negative_context, shared_negative_context)
         return (log_probs[0] - log_probs[1:]).T
 

@@ -8,14 +8,23 @@ from torch.distributions import Distribution, Transform
 
 from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
 from torchregress.distributions.law import Law
-from torchregress.distributions.members import for_members
+from torchregress.distributions.members import for_members, one_member
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch, Loss, same_shape
+from torchregress.predictions import Prediction
 
 __all__ = ["NormalizingFlowLoss", "create_flow_model"]
 
 
-class NormalizingFlowLoss(Loss):
+class NetworkLoss(Loss):
+    """A loss that owns a network, of which each member has its own copy."""
+
+    def predict_members(self, outputs: Tensor) -> list[Prediction]:
+        """Each member's own prediction."""
+        return [one_member(self, index).predict(part) for index, part in enumerate(outputs.split(1))]
+
+
+class NormalizingFlowLoss(NetworkLoss):
     """ℓ = -log p(y | c), for a context c of shape (n, context_dim) and targets y of shape (n, d).
 
     The flow's parameters belong to the loss, so put `loss.parameters()` in the optimiser. As a method, the
@@ -102,4 +111,4 @@ class NormalizingFlowLoss(Loss):
         return -Whitened(self.flow, outputs, batch["y"].shape[-1]).log_prob(batch["y"])
 
     def predict(self, outputs: Tensor) -> Law:
-        return FlowLaw(self.flow, outputs, self.flow.base().event_shape[0])
+        return FlowLaw(self.flow, outputs, self.flow.get_submodule("base")().event_shape[0])

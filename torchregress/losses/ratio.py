@@ -11,7 +11,8 @@ from torchregress.distributions.law import Law
 from torchregress.distributions.members import for_members
 from torchregress.distributions.ratio import RatioLaw, Reference
 from torchregress.errors import InputError, unknown
-from torchregress.losses.base import Batch, Loss, same_shape
+from torchregress.losses.base import Batch, same_shape
+from torchregress.losses.flow import NetworkLoss
 
 __all__ = ["NeuralRatioLoss", "build_ratio_classifier", "neural_ratio_logits"]
 
@@ -61,7 +62,7 @@ def pick_first(scores: Tensor) -> Tensor:
     return scores.logsumexp(0) - scores[0]
 
 
-class Contrast(Loss):
+class Contrast(NetworkLoss):
     """The hooks of a method that scores a row's own targets against those of other rows in its batch.
 
     A subclass defines `score` and `contrast`, and sets `n_negatives` and `reference`.
@@ -71,7 +72,7 @@ class Contrast(Loss):
     reference: Reference
 
     def score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """log p(y | x) / p(y) up to a function of x: (M, n, outputs) and (..., M or 1, n, d) to (..., M, n)."""
+        """log p(y | x) / p(y) up to a function of x, (..., M, n), for y of shape (..., M or 1, n, d)."""
         raise NotImplementedError
 
     def contrast(self, scores: Tensor) -> Tensor:
@@ -102,8 +103,8 @@ class NeuralRatioLoss(Contrast):
     """Classify pairs (θ, x) that were simulated together against pairs that were not.
 
     With logits s⁺ and s⁻ₖ, "bce" is softplus(-s⁺) + meanₖ softplus(s⁻ₖ), whose optimum is
-    s = log p(x | θ) - log p(x) if the negatives follow the prior. "multiclass" is -log softmax(s⁺, s⁻₁, ...)₀,
-    which fixes s up to a function of x.
+    s = log p(x | θ) - log p(x) if the negatives follow the prior. "multiclass" is
+    -log softmax(s⁺, s⁻₁, ...)₀, which fixes s up to a function of x.
 
     Called as `loss(theta, x, negative_context, negative_target=None)`, with θ (n, C), x (n, D) and negatives
     (n, K, C). Negatives are paired with the row's own x, or with `negative_target`, (n, D) or (n, K, D).

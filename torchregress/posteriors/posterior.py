@@ -178,8 +178,9 @@ class DirectPosterior(Posterior):
         rates, short = found / tried, found < count
         if short.any():
             warnings.warn(
-                f"Rejection accepted only {rates.min():.2%} of the draws for observations {rows[short].tolist()}, so "
-                "they were drawn by tempering. The network puts them outside the prior: are they like the simulations?",
+                f"Rejection accepted only {rates.min():.2%} of the draws for observations "
+                f"{rows[short].tolist()}, so they were drawn by tempering. The network puts them outside the "
+                "prior: are they like the simulations?",
                 stacklevel=3,
             )
             draws[:, short] = super()._draw(rows[short], count)

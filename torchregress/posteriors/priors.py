@@ -74,7 +74,7 @@ def lenient(distribution: Distribution) -> Distribution:
 class Factor:
     """One independent factor of a prior, and the bijection from its working coordinates."""
 
-    def __init__(self, distribution: object) -> None:
+    def __init__(self, distribution: object, stretch: bool) -> None:
         if not isinstance(distribution, Distribution):
             raise InputError(
                 f"A prior is a torch distribution or a list of them, not {type(distribution).__name__}."
@@ -89,19 +89,29 @@ class Factor:
                 f"A prior must be continuous, over a number or a vector, but {distribution} is not."
             )
         self.distribution, self.size = lenient(deepcopy(distribution)), shape.numel()
-        self.bijection = self._bijection()
+        self.bijection = self._bijection(stretch)
         self.working_size = self.bijection.inverse_shape((self.size,))[0]
         with torch.random.fork_rng():
             self.like = distribution.sample()
 
-    def _bijection(self) -> Transform:
+    def _bijection(self, stretch: bool) -> Transform:
         core = self.support
         while isinstance(core, constraints.independent):
             core = core.base_constraint
         half_line = hasattr(core, "lower_bound") != hasattr(core, "upper_bound")
-        # Boxes stay as they are: stretching them would bend relations that are simple in the user's units.
+        self.boxed = hasattr(core, "lower_bound") and not half_line
         if core is constraints.simplex or half_line:
             return distributions.biject_to(core)
+        if stretch and self.boxed:
+            normal = distributions.Normal(0.0, 1.0, validate_args=False)
+            low, high = (
+                torch.as_tensor(getattr(core, end)).double() for end in ("lower_bound", "upper_bound")
+            )
+            steps = [
+                transforms.CumulativeDistributionTransform(normal),
+                transforms.AffineTransform(low, high - low),
+            ]
+            return transforms.ComposeTransform(steps)
         return transforms.identity_transform
 
     def log_prob(self, theta: Tensor) -> Tensor:
@@ -118,6 +128,7 @@ class Prior:
 
     Args:
         prior: A distribution over a number or a vector, or a list of independent ones.
+        stretch: Whether a box too is mapped onto the line, so that a uniform prior becomes standard normal.
 
     Example:
         >>> from torch.distributions import Exponential, Uniform
@@ -126,10 +137,11 @@ class Prior:
         tensor([0.5000, 0.0000])
     """
 
-    def __init__(self, prior: Distribution | Sequence[Distribution]) -> None:
+    def __init__(self, prior: Distribution | Sequence[Distribution], stretch: bool = False) -> None:
         self.factors = [
-            Factor(each) for each in (prior if isinstance(prior, Sequence) and prior else [prior])
+            Factor(each, stretch) for each in (prior if isinstance(prior, Sequence) and prior else [prior])
         ]
+        self.stretch, self.boxed = stretch, any(factor.boxed for factor in self.factors)
         self.d = sum(factor.size for factor in self.factors)
         self.working_d = sum(factor.working_size for factor in self.factors)
 

@@ -68,7 +68,8 @@ class Scan:
         if (edge := self.on_edge).any():
             warnings.warn(
                 f"The maximum lies on the grid's edge for {edge.any(1).sum()} of {self.n} observations, in "
-                f"parameters {edge.any(0).nonzero()[:, 0].tolist()}. Widen the grid, and the prior if it ends there.",
+                f"parameters {edge.any(0).nonzero()[:, 0].tolist()}. "
+                "Widen the grid, and the prior if it ends there.",
                 stacklevel=3,
             )
         return self._maximum[0]
@@ -98,7 +99,7 @@ class Scan:
         nuisance: str = "profile",
         threshold: float | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The ends, each (n,), of the smallest interval that holds every t of the grid's range with q(t) ≤ threshold.
+        """The ends, each (n,), of the hull of the values t in the grid's range with q(t) ≤ threshold.
 
         The threshold is Wilks's for `coverage`, unless you give one from `calibrated_threshold`.
         """
@@ -222,7 +223,7 @@ class Scan:
         return top if nuisance == "profile" or fixed.all() else self._average(parameter, points, cut, best)
 
     def _average(self, parameter: int, points: Tensor, cut: Tensor, best: Tensor) -> Tensor:
-        """Integrate over the other axes: by the grid, and near the peak, which it may miss, by Gaussian nodes."""
+        """Integrate over the other axes, adding Gaussian nodes at the peak, which the grid may miss."""
         grid, fixed = self.grid, self._only(parameter)
         steps, free = grid.steps[~fixed], len(fixed) - 1
         axes = grid.steps.diag()[~fixed]

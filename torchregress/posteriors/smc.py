@@ -24,7 +24,7 @@ class Sampler:
     """Moves particles from the prior to each observation's posterior through prior × likelihood^β.
 
     Each stage raises β until half the effective sample is left, resamples, and applies Metropolis moves.
-    The particles form two halves that each propose from the other, so that none is judged by a fit to itself.
+    The particles form two halves that each propose from the other, so none meets a fit to itself.
 
     Example:
         >>> sampler = Sampler(lambda z: -z.square().sum(-1) / 2, lambda z, rows: -(z - 2).square().sum(-1) / 2)

@@ -53,7 +53,7 @@ def plot_posterior(draws: Tensor, truth: Tensor | None = None, names: Sequence[s
 def plot_ranks(
     ranks: Mapping[str, Tensor], n_posterior_samples: int, names: Sequence[str] | None = None
 ) -> Figure:
-    """Histograms of each method's SBC ranks, (N, d), with the band that holds 99% of an exact posterior's bars.
+    """Histograms of each method's SBC ranks, (N, d), with the 99% band of an exact posterior.
 
     A ∪ means posteriors that are too narrow, a ∩ too wide, and a slope a bias.
     """

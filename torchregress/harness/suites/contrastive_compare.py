@@ -95,7 +95,7 @@ def axes(suite: Spec) -> list[Tensor]:
 
 
 def _alternatives(theta: Tensor, count: int = 8) -> Tensor:
-    """Points at one distance from the truth, reflected at the prior's bounds so that no direction is favoured."""
+    """Points at one distance from the truth, reflected at the prior's bounds to favour no direction."""
     low, high = torch.tensor(LOW), torch.tensor(HIGH)
     direction = torch.nn.functional.normalize(torch.randn(count, *theta.shape), dim=-1)
     unit = (theta - low) / (high - low) + _NEAR * direction
