@@ -1,14 +1,18 @@
 """The frontier of `method=sls`: a fitted mixture's ellipsoids, which the window objective then adjusts."""
 
+import math
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchregress.distributions.mixture import GaussianMixture
-from torchregress.ellipsoids import chi2_quantile, log_det, transform
+from torchregress.ellipsoids import chi2_quantile, invert, log_det, mahalanobis, transform
 from torchregress.frontiers import Components, Frontier, QuantileNetwork, VolumePreservingFlow, perceptron
 from torchregress.losses.base import Batch
 from torchregress.losses.sls import SLSLoss
 from torchregress.units import Units
+
+_CLUES = 5
 
 
 def equal_density_radii(log_weights: Tensor, log_peaks: Tensor, d: int, coverage: float) -> Tensor:
@@ -30,64 +34,123 @@ def equal_density_radii(log_weights: Tensor, log_peaks: Tensor, d: int, coverage
     return heights + high
 
 
+def merge_members(law: GaussianMixture, K: int) -> GaussianMixture:
+    """Replace the members' versions of each of K components by one Gaussian with their mean and covariance.
+
+    The members start from the same components, so these correspond. A union of all the versions would be
+    larger, since it would take in whatever any one member believes.
+    """
+    if law.centres.shape[1] == K:
+        return law
+    log_weights, centres, roots = (
+        part.unflatten(1, (-1, K)) for part in (law.log_weights, law.centres, law.roots)
+    )
+    shares = log_weights.softmax(1).unsqueeze(-1)
+    mean = (shares * centres).sum(1)
+    columns = torch.cat([roots, (centres - mean[:, None]).unsqueeze(-1)], -1) * shares.sqrt().unsqueeze(-1)
+    columns = columns.permute(0, 2, 3, 1, 4).flatten(-2).double()
+    factors = invert(torch.linalg.cholesky_ex(columns @ columns.mT).L)
+    return GaussianMixture(log_weights.logsumexp(1), mean, factors.to(mean))
+
+
 class AnchoredFrontier(Frontier):
-    """Ellipsoids that the context itself lists, each shifted, reshaped and resized by a network.
+    """Ellipsoids that the context itself lists, each moved and stretched along its own axes.
+
+    One small network serves every axis of every ellipsoid. It reads how much denser than the ellipsoid's own
+    Gaussian the whole mixture is at the axis's two ends, so it learns to follow the mixture's contour.
 
     Args:
         K: The number of ellipsoids.
-        features: How many trailing entries of the context the network sees.
         units: The user's units, in which the volume should be small.
     """
 
-    def __init__(self, d: int, K: int, features: int, hidden_dim: int, units: Units) -> None:
+    def __init__(self, d: int, K: int, units: Units) -> None:
         super().__init__(d, VolumePreservingFlow(d, 0, n_transforms=0))
-        self.K, self.features = K, features
-        self.net = perceptron(features, hidden_dim, K * (1 + 2 * d))
-        self.units = units
+        self.K, self.units, self.sizes = K, units, [d, d * d, d * d, d * _CLUES, 1]
+        self.net = perceptron(_CLUES, 16, 2)
+        self.offsets = nn.Parameter(torch.zeros(K, d, 2))
 
     def components(self, context: Tensor) -> Components:
-        d = self.d
-        listed = context[..., : -self.features].unflatten(-1, (self.K, -1))
-        centres, factors, scales = listed.split([d, d * d, d], -1)
-        raw = self.net(context[..., -self.features :]).to(context.dtype).unflatten(-1, (self.K, -1))
-        logits, shifts, stretches = raw.split([1, d, d], -1)
-        factors = factors.unflatten(-1, (d, d)) * stretches.exp().unsqueeze(-1)
-        return Components(logits.squeeze(-1).log_softmax(-1), centres + scales * shifts, factors)
-
-    def log_det(self, parts: Components) -> Tensor:
-        slopes = self.units.log_slope(parts.centres).sum(-1).to(parts.log_shares)
-        return super().log_det(parts._replace(log_shares=parts.log_shares + slopes))
+        d, listed = self.d, context[..., : self.K * sum(self.sizes)].unflatten(-1, (self.K, -1))
+        centres, factors, roots, clues, alive = listed.split(self.sizes, -1)
+        moves = self.net(clues.unflatten(-1, (d, -1))).to(context.dtype) + 0.3 * self.offsets
+        shifts, stretches = (moves * alive.unsqueeze(-1)).unbind(-1)
+        centres = centres + transform(roots.unflatten(-1, (d, d)), shifts)
+        factors = factors.unflatten(-1, (d, d)) * stretches.neg().exp().unsqueeze(-1)
+        return Components(torch.zeros_like(alive[..., 0]), centres, factors)
 
 
 class WindowLoss(SLSLoss):
     """SLS on top of a mixture that has been fitted by likelihood, so that warm-up trains the thresholds alone.
 
     Args:
-        K: The number of the mixture's components, over all members.
-        p: The number of encoded features.
+        K: The number of components of each member.
+        p: Unused.
     """
 
     frontier: AnchoredFrontier
 
-    def __init__(self, d: int, K: int, p: int, tau: float, units: Units, hidden_dim: int = 32) -> None:
-        features = p + 2 * d
-        frontier = AnchoredFrontier(d, K, features, hidden_dim, units)
-        super().__init__(d, K * d * (d + 2) + features, tau=tau, hidden_dim=1, frontier=frontier)
-        start = tuple(self.quantile_net.log_start.exp().tolist())
-        self.quantile_net = QuantileNetwork(features, hidden_dim, start)
+    def __init__(self, d: int, K: int, p: int, tau: float, units: Units) -> None:
+        frontier, features = AnchoredFrontier(d, K, units), d + 2
+        super().__init__(
+            d, K * sum(frontier.sizes) + features, tau=tau, error_init=0.2, hidden_dim=1, frontier=frontier
+        )
+        self.quantile_net = QuantileNetwork(features, 16, tuple(self.quantile_net.log_start.exp().tolist()))
+        self.squared_radius = chi2_quantile(d, tau)
 
     def context(self, law: GaussianMixture, x: Tensor) -> Tensor:
         """Lists each row's ellipsoids, scaled so that the law puts about τ of its mass at G ≤ χ²_d(τ)."""
-        centres, log_peaks = self._tilted(law)
-        squared = equal_density_radii(law.log_weights, log_peaks, self.d, self.tau)
+        pooled = self._tilted(law)
+        merged = merge_members(pooled, self.frontier.K)
+        log_weights = law.log_weights.unflatten(1, (-1, self.frontier.K)).logsumexp(1)
+        log_peaks = merged.log_weights + log_det(merged.factors)
+        squared = equal_density_radii(log_weights, log_peaks, self.d, self.tau).unsqueeze(-1)
         # A component below the level everywhere becomes a speck inside the densest one.
-        densest = centres.take_along_dim(log_peaks.argmax(-1)[:, None, None], 1)
-        centres = centres.where(squared.unsqueeze(-1) > 1e-4, densest)
-        shrink = (chi2_quantile(self.d, self.tau) / squared.clamp(min=1e-4)).sqrt().unsqueeze(-1)
-        shrink = shrink * self.frontier.K ** (-1 / self.d)
-        factors = (law.factors * shrink.unsqueeze(-1)).flatten(-2)
-        listed = torch.cat([centres, factors, 0.3 * law.scales * (squared.unsqueeze(-1) > 1e-4)], -1)
-        return torch.cat([listed.flatten(1), x, law.mean, law.stddev.log()], -1)
+        alive, squared = squared > 1e-4, squared.clamp(min=1e-4)
+        centres = merged.centres.where(
+            alive, merged.centres.take_along_dim(log_peaks.argmax(-1)[:, None, None], 1)
+        )
+
+        axes = (merged.roots * squared.sqrt().unsqueeze(-1)).movedim(-1, 0)
+        ends = torch.stack([centres + axes, centres - axes]).transpose(-3, -2)
+        own = log_peaks.unsqueeze(-1) - squared / 2 - self.d / 2 * math.log(2 * math.pi)
+        ahead, behind = (pooled.log_prob(ends).permute(0, 3, 2, 1) - own).clamp(0, 20).log1p()
+        least = ahead.minimum(behind).amin(-1, keepdim=True)
+        size, weight = (squared / self.squared_radius).sqrt(), log_weights.exp().unsqueeze(-1)
+        clues = torch.stack(torch.broadcast_tensors(ahead, behind, least, size, weight), -1)
+
+        shapes = merged.factors / size.unsqueeze(-1), merged.roots * size.unsqueeze(-1)
+        listed = torch.cat([centres, *(part.flatten(-2) for part in (*shapes, clues)), alive.to(x)], -1)
+        overlap = ((weight * part).sum(1).mean(-1, keepdim=True) for part in (least, ahead + behind))
+        return torch.cat([listed.flatten(1), law.stddev.log(), *overlap], -1)
+
+    def window_objective(self, scores: Tensor, parts: Components, since: Tensor) -> Tensor:
+        """A stand-in with the gradient of the union's true log-volume at the level of each row's score.
+
+        Summed volumes would count overlaps many times. But a volume changes only where its surface is
+        exposed, so random points of that surface give the gradient.
+        """
+        score = scores.amin(-1) + 1e-12
+        with torch.no_grad():
+            direction = nn.functional.normalize(torch.randn_like(parts.centres), dim=-1)
+            reach = transform(invert(parts.factors), direction * score.sqrt()[:, None, None])
+            surface = torch.stack([parts.centres + reach, parts.centres - reach]).transpose(1, 2)
+        at_surface = mahalanobis(surface, parts.centres, parts.factors).amin(-1) + 1e-12
+        with torch.no_grad():
+            slopes = self.frontier.units.log_slope(surface).sum(-1).to(score)
+            areas = (slopes - log_det(parts.factors).T).masked_fill(at_surface < 0.999 * score, -1e30)
+        mean = (areas.flatten(0, 1).softmax(0) * at_surface.flatten(0, 1).log()).sum(0)
+        return self.d / 2 * (score.log() - mean)
+
+    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Half of the rows, at random, swap their target for one of their `draws` from the mixture.
+
+        The mixture fits its training rows too well, and the draws keep the frontier from following them.
+        """
+        draws = batch["draws"]
+        choice = torch.randint(2 * draws.shape[1], (len(draws), 1, 1), device=draws.device)
+        drawn = draws.take_along_dim(choice % draws.shape[1], 1)[:, 0]
+        return self.pointwise(outputs, drawn.where(choice[:, 0] < draws.shape[1], batch["y"]))
 
     def warmup_objective(self, distances: Tensor, parts: Components) -> Tensor:
         return distances.new_zeros(())
@@ -100,15 +163,16 @@ class WindowLoss(SLSLoss):
         half = min(self.tau, 1 - self.tau) / 2
         quantiles = excess.quantile(torch.linspace(self.tau - half, self.tau + half, 11).to(excess))
         influence = excess.clamp(quantiles[0], quantiles[-1]) / (2 * half)
-        log_volume = self.region(outputs).in_units(self.frontier.units).log_volume(points=64).to(excess)
+        log_volume = self.region(outputs).in_units(self.frontier.units).log_volume(points=128).to(excess)
         return log_volume + quantiles.mean() + influence - influence.mean()
 
-    def _tilted(self, law: GaussianMixture) -> tuple[Tensor, Tensor]:
-        """Where each component peaks in the user's units, and how high, to first order in the log slope."""
-        units, log_peaks = self.frontier.units, law.log_weights + log_det(law.factors)
+    def _tilted(self, law: GaussianMixture) -> GaussianMixture:
+        """The shape of the density in the user's units, to first order in the log slope."""
+        units = self.frontier.units
         if units.affine:
-            return law.centres, log_peaks
+            return law
         ahead, behind = (units.log_slope(law.centres + sign * law.scales) for sign in (1, -1))
         tilt = transform(law.roots.mT, ((ahead - behind) / (2 * law.scales)).to(law.centres))
-        log_slopes = units.log_slope(law.centres).sum(-1).to(log_peaks)
-        return law.centres - transform(law.roots, tilt), log_peaks - log_slopes + tilt.square().sum(-1) / 2
+        tilt = tilt / tilt.norm(dim=-1, keepdim=True).clamp(min=1)
+        logits = law.log_weights - units.log_slope(law.centres).sum(-1).to(tilt) + tilt.square().sum(-1) / 2
+        return GaussianMixture(logits, law.centres - transform(law.roots, tilt), law.factors)

@@ -192,13 +192,13 @@ def whitened_residuals(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return slopes, intercepts, whitener.to(slopes), (residuals @ whitener.T).to(slopes)
 
 
-def fit_mixture(points: Tensor, K: int) -> Parameters:
+def fit_mixture(points: Tensor, K: int, starts: int = 5) -> Parameters:
     """Fit K Gaussians to whitened points (n, d) by EM: log weights, centres and precision factors."""
     from sklearn import exceptions, mixture
 
     if len(points) < max(K, 2):
         raise InputError(f"{len(points)} training rows cannot fit {K} components. Lower method.K.")
-    em = mixture.GaussianMixture(K, reg_covar=max(1e-3, K / len(points)), random_state=0)
+    em = mixture.GaussianMixture(K, reg_covar=max(1e-3, K / len(points)), n_init=starts, random_state=0)
     with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
         em.fit(points.double().numpy(force=True))
     factors = torch.as_tensor(em.precisions_cholesky_).mT

@@ -121,11 +121,14 @@ class SLSLoss(Loss):
         pinball = torch.maximum(levels * gaps, (levels - 1) * gaps).sum(-1)
         in_window = (gaps[..., 0] >= 0) & (gaps[..., 2] <= 0)
 
+        window = self.window_objective(scores, parts, since) * in_window / (levels[2] - levels[0])
+        return pinball + torch.where(since > 0, window, self.warmup_objective(distances, parts))
+
+    def window_objective(self, scores: Tensor, parts: Components, since: Tensor) -> Tensor:
+        """The log of the components' summed volumes, up to a constant, at the level of a softened G."""
         beta = (since * math.log(1.01)).clamp(0, math.log(100)).exp()
         soft = ((-beta * scores.detach()).softmax(-1) * scores).sum(-1)
-        log_volume = self.d / 2 * (soft + 1e-12).log() - self.frontier.log_det(parts)
-        window = log_volume * in_window / (levels[2] - levels[0])
-        return pinball + torch.where(since > 0, window, self.warmup_objective(distances, parts))
+        return self.d / 2 * (soft + 1e-12).log() - self.frontier.log_det(parts)
 
     def warmup_objective(self, distances: Tensor, parts: Components) -> Tensor:
         """The negative log-likelihood, up to a constant. The window's objective alone is unbounded below."""

@@ -5,8 +5,6 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-import torch
-
 from torchregress.backbones import Linear
 from torchregress.data import RegressionDataModule
 from torchregress.data.batches import Batches, Epochs, capped, take
@@ -16,7 +14,7 @@ from torchregress.methods.soap import SOAP
 from torchregress.methods.start import choose_components, component_counts, fit_start
 from torchregress.methods.stopping import BestWeights, surely_lower
 from torchregress.methods.training import Train
-from torchregress.model import Model, build, point
+from torchregress.model import Model, build
 from torchregress.spec import Spec
 
 _START_ROWS = 4000
@@ -40,7 +38,7 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
     epochs = 0 if spec["backbone"]["name"] == "Linear" else epochs
 
     if free := spec["method"].get("K", 1) is None:
-        K = choose_components(capped(data.unvalidated, _START_ROWS), data.first_fold)
+        K = choose_components(capped(data.seen, _START_ROWS))
         spec["method"] = spec["method"] | {"K": K}
     chosen, nonlinear = _trial(spec, data, train, 0.3 * epochs * len(batches), batch_size)
     spec["backbone"] = spec["backbone"] | chosen
@@ -58,7 +56,7 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
             if best.weights
             else {}
         )
-    _finish(model, data.seen)
+    model.loss.finish(model.outputs(data.seen), data.seen)
     return model, ({"K": spec["method"]["K"]} if "K" in spec["method"] else {}) | facts
 
 
@@ -119,12 +117,3 @@ def _train(
     best = BestWeights(validation, max(epochs // 3, 3), separately)
     train(stage, module, batches, epochs, [best] if len(validation["x"]) else [])
     return best
-
-
-def _finish(model: Model, seen: Batch) -> None:
-    model.loss.finish(model.outputs(seen), seen)
-    sample = capped(seen, _START_ROWS)
-    with torch.no_grad():
-        prediction = model.loss.predict(model.outputs(sample))
-    if not hasattr(prediction, "log_prob"):
-        model.typical_error.copy_((sample["y"] - point(prediction)).abs().median(0).values.clamp(min=1e-6))

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchregress.backbones.base import Backbone, linear_outputs
 from torchregress.distributions.mixture import mixture_log_prob
-from torchregress.ellipsoids import transform
 from torchregress.losses import Loss
 from torchregress.losses.base import Batch
 from torchregress.losses.mixture import fit_mixture, whitened_residuals
+from torchregress.methods.stopping import surely_lower
 from torchregress.regression import ridge
 
 
@@ -20,18 +20,19 @@ def component_counts(n: int, d: int, rows_each: int) -> list[int]:
     return [K for K in (1, 2, 4, 8) if K == 1 or K * (d + 1) * (d + 2) * rows_each <= n]
 
 
-def choose_components(training: Batch, validation: Batch) -> int:
-    """The smallest K that validation cannot tell from the best, for a linear model."""
-    slopes, intercepts, whitener, residuals = whitened_residuals(training)
-    candidates = component_counts(*residuals.shape, 6)
-    if len(validation["x"]) < 2:
-        return candidates[-1]
-    held_out = transform(whitener, validation["y"] - validation["x"] @ slopes - intercepts)
-    scores = torch.stack([mixture_log_prob(held_out, *fit_mixture(residuals, K)) for K in candidates])
-    shortfall = scores[scores.mean(1).argmax()] - scores
-    return candidates[
-        int((shortfall.mean(1) <= 0.5 * shortfall.std(1) / len(held_out) ** 0.5).int().argmax())
-    ]
+def choose_components(batch: Batch, folds: int = 4) -> int:
+    """The smallest K that cross-validation cannot tell from the best, for a linear model's residuals."""
+    residuals = whitened_residuals(batch)[-1]
+    candidates, fold = component_counts(*residuals.shape, 6), torch.arange(len(residuals)) % folds
+    if len(candidates) == 1:
+        return 1
+
+    def held_out_losses(K: int) -> Tensor:
+        parts = ((residuals[fold == k], fit_mixture(residuals[fold != k], K, starts=1)) for k in range(folds))
+        return -torch.cat([mixture_log_prob(points, *mixture) for points, mixture in parts])
+
+    losses = torch.stack([held_out_losses(K) for K in candidates])
+    return candidates[int(surely_lower(losses[losses.mean(1).argmin()], losses, 0.5).int().argmin())]
 
 
 def fit_start(
@@ -71,7 +72,7 @@ def fit_start(
     ]
     optimizer = torch.optim.LBFGS(
         moves + (list(loss.parameters()) if exact else []),
-        max_iter=1000 if exact else 15,
+        max_iter=1000 if exact else 10,
         tolerance_change=1e-12 if exact else 1e-4,
         history_size=20,
         line_search_fn="strong_wolfe",

@@ -15,20 +15,25 @@ class BestWeights(Callback):
     """Validates after each epoch, and leaves each member with the weights of its own best epoch.
 
     What it judges and keeps is a running average of the weights over the last twentieth of the steps, which
-    is steadier than the weights themselves. The starting weights are kept unless an epoch beats them by more than the standard error of the
-    difference, since the best of many epochs is otherwise often just the luckiest.
+    is steadier than the weights themselves.
 
     Args:
         rows: The validation rows. Every process judges all of them, so all agree.
         patience: Training stops after this many epochs in which no member improved.
         separately: Whether all parameters have the members on their first axis.
+        errors: By how many standard errors an epoch must beat the starting weights, since the best of many
+            epochs is often just the luckiest.
+        first: The first epoch that is judged.
 
     Attributes:
         losses, best_epoch: Each member's row losses at its best epoch, and that epoch (-1 for the start).
     """
 
-    def __init__(self, rows: Batch, patience: int, separately: bool) -> None:
+    def __init__(
+        self, rows: Batch, patience: int, separately: bool, errors: float = 1.0, first: int = 0
+    ) -> None:
         self.rows, self.patience, self.separately = rows, patience, separately
+        self.errors, self.first = errors, first
         self.weights: list[Tensor] = []
         self.average: list[Tensor] = []
         self.start = self.losses = self.best_epoch = torch.empty(0)
@@ -47,8 +52,10 @@ class BestWeights(Callback):
         torch._foreach_lerp_(self.average, self._live, max(self._rate, 4 / (trainer.global_step + 3)))
 
     def on_train_epoch_end(self, trainer: Trainer, module: RegressionModule) -> None:  # type: ignore[override]
+        if trainer.current_epoch < self.first:
+            return
         losses = self._judge(module)
-        better = surely_lower(losses, self.start) & (losses.mean(1) < self.losses.mean(1))
+        better = surely_lower(losses, self.start, self.errors) & (losses.mean(1) < self.losses.mean(1))
         self.losses = losses.where(better[:, None], self.losses)
         self.best_epoch = self.best_epoch.masked_fill(better, trainer.current_epoch)
         for kept, average in zip(self.weights, self.average, strict=True):

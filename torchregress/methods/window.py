@@ -1,5 +1,6 @@
 """SLS's second stage: thresholds for the mixture's ellipsoids, and then the window objective."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from torchregress.data import Batches, RegressionDataModule
 from torchregress.data.batches import capped
+from torchregress.losses.base import Batch
 from torchregress.methods.module import ADAMW, RegressionModule
 from torchregress.methods.stopping import BestWeights
 from torchregress.methods.training import Train
@@ -14,17 +16,26 @@ from torchregress.model import Model
 
 
 def fit_window(model: Model, data: RegressionDataModule, train: Train) -> dict[str, Any]:
-    """Train the model's frontier, and say whether validation kept what the window objective did to it."""
+    """Train the model's frontier, and keep the result if it makes the validation rows' regions smaller."""
     assert model.window is not None
-    training, validation = (
-        {"x": model.context(rows, model.outputs(rows)), "y": rows["y"], "share": rows["share"][:, :1]}
-        for rows in (capped(data.training, 20_000), capped(data.validation, 2500))
-    )
-    batches, epochs, warmup = Batches(training, 256, model.spec["seed"]), 6, 3
-    window = model.window
-    window.warmup_steps = steps = warmup * len(batches)
-    window.t0, window.k = steps / 3, 15 / steps
-    stopping = BestWeights(validation, epochs, separately=False)
-    module = RegressionModule(nn.Identity(), window, optimizer=partial(ADAMW, lr=3e-3))
-    train("window", module, batches, epochs, [stopping] if len(validation["x"]) else [])
-    return {"window_kept": not stopping.weights or int(stopping.best_epoch) >= warmup}
+    training, validation = _contexts(model, capped(data.training, 20_000)), _contexts(model, data.validation)
+    batches, window = Batches(training, 384, model.spec["seed"]), model.window
+    epochs = math.ceil((200 + len(training["x"]) / 100) / len(batches))
+    if (asked := model.spec["trainer"]["max_epochs"]) is not None:
+        epochs = min(epochs, max(asked, 1))
+    steps = epochs * len(batches)
+    window.warmup_steps, window.t0, window.k = steps // 10, steps / 4, 15 / steps
+
+    # Only the end is judged: volumes are so noisy that the best of several epochs would be the luckiest.
+    best = BestWeights(validation, epochs, separately=False, errors=0, first=epochs - 1)
+    module = RegressionModule(nn.Identity(), window, optimizer=partial(ADAMW, lr=5e-3))
+    train("window", module, batches, epochs, [best] if len(validation["x"]) else [])
+    return {"window_kept": not best.weights or int(best.best_epoch) >= 0}
+
+
+def _contexts(model: Model, rows: Batch) -> Batch:
+    if not len(rows["x"]):
+        return rows
+    outputs = model.outputs(rows)
+    draws = model.loss.predict(outputs).sample((32,)).transpose(0, 1)  # type: ignore[union-attr]
+    return {"x": model.context(rows, outputs), "y": rows["y"], "draws": draws, "share": rows["share"][:, :1]}
