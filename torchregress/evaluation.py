@@ -13,13 +13,13 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress.errors import InputError
-from torchregress.losses import Loss
 from torchregress.metrics.calibration import curve_error
 from torchregress.model import Model, point
+from torchregress.model.checks import methods_reading
+from torchregress.model.encoding import roles
 from torchregress.regions import Box, Region
 from torchregress.report.baseline import model_scores
 from torchregress.report.evidence import Evidence, coverage_bounds
-from torchregress.spec import choices, compose
 from torchregress.tables import Rows
 from torchregress.tables.columns import as_numbers, kind_of
 
@@ -150,14 +150,13 @@ def _by_target(name: str, values: Tensor, model: Model) -> dict[str, Tensor]:
 
 def _usable(rows: Rows) -> list[str] | None:
     """The methods that read all the roles which these rows have, or None if any will do."""
-    if not (roles := set(rows.extras) - {"weight"} | ({"x_error"} if rows.x_error is not None else set())):
+    if not (given := roles(rows)):
         return None
-    losses = {name: compose({"method": name})["method"]["loss"] for name in choices("method")}
-    return [name for name, loss in losses.items() if roles <= Loss.registry[loss].roles]
+    return methods_reading(given)
 
 
 def _on_cpu(model: Model) -> Model:
-    return model if model.typical_error.is_cpu else copy.deepcopy(model).cpu()
+    return model if model.device.type == "cpu" else copy.deepcopy(model).cpu()
 
 
 def _sample(rows: Rows, most: int) -> Rows:

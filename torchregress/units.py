@@ -47,7 +47,7 @@ class Range(nn.Module):
         self.register_buffer("opened", torch.tensor(False))
 
     def fit(self, low: Tensor, high: Tensor, x: Tensor, y: Tensor, opened: bool) -> None:
-        """Declare the ends, (d,), and bend on the scale of the noise, so that a distant end changes nothing."""
+        """Declare the ends, (d,). The map bends on the noise's scale, so a distant end changes nothing."""
         slopes, intercepts, _ = ridge(x.double(), y)
         noise = (y - x.double() @ slopes - intercepts).std(0).maximum(1e-3 * y.std(0))
         gaps = (y - low).minimum(high - y)
@@ -56,33 +56,38 @@ class Range(nn.Module):
         self.opened.fill_(opened)
 
     def open(self, y: Tensor) -> Tensor:
-        """From the range to the real line. A value outside becomes infinite, and one on an end stays finite."""
+        """From the range to the real line. A value outside becomes infinite, but not one on an end."""
         if not self.opened:
             return y
-        gaps = (y - self.low) / self.softness, (self.high - y) / self.softness
-        below, above = (
-            gap.nan_to_num(torch.inf).masked_fill(gap == 0, _MARGIN).clamp(min=0).neg().expm1().neg().log()
-            for gap in gaps
-        )
-        inward = (gaps[0] == 0).to(y) - (gaps[1] == 0).to(y)
-        return y + self.softness * (below - above + _MARGIN * inward)
+        y = self.stand_in(y)
+        gaps = torch.stack([y - self.low, self.high - y]).nan_to_num(torch.inf).clamp(min=0)
+        below, above = (-gaps / self.softness).expm1().neg().log()
+        return y + self.softness * (below - above)
+
+    def stand_in(self, y: Tensor) -> Tensor:
+        """Move the values on an end just inside it, where a density can reach them."""
+        return y + self._margin * ((y == self.low).to(y) - (y == self.high).to(y))
+
+    @property
+    def _margin(self) -> Tensor:
+        return _MARGIN * self.softness * self.opened
 
     def confine(self, u: Tensor) -> Tensor:
         """The inverse of `open`."""
         return soft_clip(u, self.low, self.high, self.softness) if self.opened else u
 
     def log_slope(self, u: Tensor) -> Tensor:
-        """The log of the derivative of `confine`, for a range that is opened."""
+        """The log of the derivative of `confine`."""
         gaps = torch.stack([u - self.low, self.high - u]) / self.softness
         whole = ((self.low - self.high) / self.softness).expm1().neg().log()
-        return nn.functional.logsigmoid(gaps.nan_to_num(torch.inf).clamp(min=-1e30)).sum(0) + whole
+        each = nn.functional.logsigmoid(gaps.nan_to_num(torch.inf).clamp(min=-1e30))
+        return (each.sum(0) + whole) * self.opened
 
     def close(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Move the bounds that pass the stand-in for an end on to that end, (..., d)."""
-        margin = _MARGIN * self.softness * self.opened
         return (
-            self.low.where(lower <= self.low + margin, lower),
-            self.high.where(upper >= self.high - margin, upper),
+            self.low.where(lower <= self.low + self._margin, lower),
+            self.high.where(upper >= self.high - self._margin, upper),
         )
 
 
@@ -159,17 +164,20 @@ class Units(nn.Module):
 
     def decode(self, z: Tensor) -> Tensor:
         """From training units to the user's, (..., d)."""
-        return self.range.confine(self._unbend(z))
+        g = self.centre + self.spread * z
+        return self.range.confine(self._unbend(g) if self._bent else g)
 
     def log_slope(self, z: Tensor) -> Tensor:
         """log dy/dz for each target, (..., d)."""
-        if self.affine:
+        # On an accelerator, reading `affine` would stall every step of SLS's training.
+        if z.is_cpu and self.affine:
             return self.spread.log().expand(z.shape)
         g = self.centre + self.spread * z
         bend = (self.knee / 2).log() + torch.logaddexp(g, -g)
         slope = self.spread.log() + bend.where(self.knee.isfinite(), 0)
-        return slope + self.range.log_slope(self._unbend(z)) if self.range.opened else slope
+        return slope if z.is_cpu and not self.range.opened else slope + self.range.log_slope(self._unbend(g))
 
-    def _unbend(self, z: Tensor) -> Tensor:
-        g = self.centre + self.spread * z
-        return g.where(self.knee.isinf(), self.origin + self.knee * torch.sinh(g)) if self._bent else g
+    def _unbend(self, g: Tensor) -> Tensor:
+        # The branch that is not taken must still have a finite gradient.
+        straight = self.knee.isinf()
+        return g.where(straight, self.origin + self.knee.where(~straight, 1) * g.where(~straight, 0).sinh())

@@ -44,6 +44,8 @@ class Monotone(Backbone):
         depth: int = 2,
     ) -> None:
         super().__init__(p, outputs, locations, members)
+        if min(width, depth) < 1:
+            raise InputError("The backbone needs width ≥ 1 and depth ≥ 1.")
         self.register_buffer("signs", torch.tensor(signs).float(), persistent=False)
         self.register_buffer("bends", 1 - 2.0 * (torch.arange(width) % 2), persistent=False)
         sizes = list(pairwise([p] + depth * [width]))

@@ -47,7 +47,7 @@ def table(rows: Any) -> Tensor:
 
 
 def shrunk(W: Tensor, errors: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and covariance of a Gaussian X given W = X + U, where U's `errors` are what `noise` returns."""
+    """The mean and covariance of a Gaussian X given W = X + U, with U's `errors` as from `noise`."""
     errors, offsets = dense(errors).double(), W.double() - mean
     # Written as a correction to W, so that columns without noise stay exactly as they are.
     pull = torch.linalg.solve_ex(covariance + errors, errors).result

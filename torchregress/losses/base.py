@@ -114,6 +114,10 @@ class Loss(nn.Module):
         """
         return d
 
+    def screen(self, batch: Batch) -> Batch:
+        """The rows that the linear model is fitted to. A network still trains on all of them."""
+        return batch
+
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """A first linear model of the training rows: slopes (p, n_locations) and intercepts (n_outputs,).
 
@@ -147,6 +151,10 @@ class Loss(nn.Module):
     def predict(self, outputs: Tensor) -> Prediction:
         """Pool the members' outputs, (members, n, outputs), into one prediction in training units."""
         return Point(outputs.mean(0))
+
+    def predict_members(self, outputs: Tensor) -> list[Prediction]:
+        """Each member's own prediction. Override this if the loss holds weights for each member."""
+        return [self.predict(member) for member in outputs.split(1)]
 
     def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients of a linear model's prediction, from those of its locations."""

@@ -18,8 +18,14 @@ class RegressionCalibrationLoss(FunctionalEIVLoss):
     """`FunctionalEIVLoss` at E[X | W] and Cov[X | W], where W are the noisy inputs and X the true ones.
 
     As a method it fits a Gaussian to X, so f is the relation to the true inputs, while a noisy row still
-    gets the prediction that suits it. Called directly, it takes the results of `RegressionCalibration.posterior`
-    as `x` and `sigma_x`.
+    gets the prediction that suits it. Called directly, its `x` and `sigma_x` are the results of
+    `RegressionCalibration.posterior`.
+
+    Example:
+        >>> W, loss = torch.randn(5, 1), RegressionCalibrationLoss(lambda x: 2 * x)
+        >>> x, covariance = RegressionCalibration(0.1).fit(W).posterior(W)
+        >>> loss(x, 2 * W, sigma_x=covariance[None], sigma_y=1.0).shape
+        torch.Size([])
     """
 
     x_mean: Tensor
@@ -50,6 +56,10 @@ class SIMEXLoss(MSELoss):
 
     Args:
         lambdas, extrapolation_order: As for `SIMEX`.
+
+    Example:
+        >>> [round(weight) for weight in SIMEXLoss(lambdas=[1, 2]).weights]
+        [3, -3, 1]
     """
 
     roles = frozenset({"x_error"})

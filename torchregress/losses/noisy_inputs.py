@@ -295,6 +295,10 @@ class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
         losses = self.rows(network, x, batch["y"], x_noise, y_noise) if "y" in batch else None
         return self.pack(mean, self.covariance(jacobian, x_noise, y_noise), losses)
 
+    def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
+        # A curve that zigzags passes close to every point, held out or not, so distance cannot judge it.
+        return -self.distribution(outputs).log_prob(batch["y"]).sum(-1)
+
 
 def deviations(covariance: Tensor) -> Tensor:
     """The standard deviations, (..., p, 1), of what `noise` returned."""

@@ -33,7 +33,7 @@ def asymmetric_square(residuals: Tensor, level: Tensor | float) -> Tensor:
 
 def ascending(levels: Sequence[float] | Tensor) -> tuple[float, ...]:
     """The levels as floats, if they rise strictly inside (0, 1)."""
-    given = tuple(float(level) for level in levels)
+    given = tuple(torch.as_tensor(levels, dtype=torch.float64).flatten().tolist())
     if not given or not all(a < b for a, b in pairwise((0, *given, 1))):
         raise InputError(f"Levels must lie strictly between 0 and 1, in ascending order, not {list(given)}.")
     return given

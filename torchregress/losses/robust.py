@@ -10,7 +10,7 @@ from torchregress.distributions.location import StudentT
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch, Likelihood, average, parts, positive
 from torchregress.losses.point import PointLoss
-from torchregress.losses.trimmed import robust_start
+from torchregress.losses.trimmed import robust_start, without_levers
 
 __all__ = [
     "AdaptiveRobustLoss",
@@ -33,6 +33,9 @@ class RobustLoss(PointLoss):
     def __init__(self, reduction: str = "mean") -> None:
         super().__init__(reduction)
         self.register_buffer("residual_scale", torch.ones(1))
+
+    def screen(self, batch: Batch) -> Batch:
+        return without_levers(batch)
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         slopes, intercepts, self.residual_scale = robust_start(batch)
@@ -131,8 +134,8 @@ class AdaptiveRobustLoss(RobustLoss):
         super().__init__(reduction)
         if not 0 < alpha_init < 2:
             raise InputError(f"alpha_init must lie strictly between 0 and 2, not {alpha_init}.")
-        self.raw_alpha = nn.Parameter(torch.tensor(alpha_init / 2).logit())
-        self.log_scale = nn.Parameter(torch.tensor(math.log(positive("scale_init", scale_init))))
+        self.raw_alpha = nn.Parameter(torch.tensor([alpha_init / 2]).logit())
+        self.log_scale = nn.Parameter(torch.tensor([math.log(positive("scale_init", scale_init))]))
         # Z by the midpoint rule in t, with x = sinh t, which reaches the far tail that α = 0 has.
         t = (torch.arange(128) + 0.5) / 8
         self.register_buffer("nodes", t.sinh().square(), persistent=False)
@@ -141,15 +144,15 @@ class AdaptiveRobustLoss(RobustLoss):
     @property
     def alpha(self) -> Tensor:
         # The formula is 0/0 at both ends.
-        return 1 + (1 - 1e-5) * (self.raw_alpha / 2).tanh()
+        return 1 + (1 - 1e-5) * (self.raw_alpha[0] / 2).tanh()
 
     @property
     def scale(self) -> Tensor:
-        return self.log_scale.exp()
+        return self.log_scale[0].exp()
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
         alpha = self.alpha
-        constant = self.log_scale + (barron(self.nodes, alpha).neg().exp() @ self.widths).log()
+        constant = self.log_scale[0] + (barron(self.nodes, alpha).neg().exp() @ self.widths).log()
         return barron(((target - y_pred) / self.scale).square(), alpha) + constant
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -162,7 +165,9 @@ class AdaptiveRobustLoss(RobustLoss):
             optimiser.zero_grad()
             value = average(self.objective(fitted, batch).T, batch).sum()
             # A weak prior keeps both finite, and able to move, when the noise is Gaussian or absent.
-            value = value + 1e-3 * (self.raw_alpha**2 / 10 + self.log_scale**2 + (-self.log_scale).exp())
+            value = (
+                value + 1e-3 * (self.raw_alpha**2 / 10 + self.log_scale**2 + (-self.log_scale).exp()).sum()
+            )
             value.backward()
             return value.detach()
 
@@ -196,6 +201,9 @@ class StudentTLoss(Likelihood):
 
     def n_outputs(self, d: int) -> int:
         return 2 * d if self.df else 3 * d
+
+    def screen(self, batch: Batch) -> Batch:
+        return without_levers(batch)
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         slopes, intercepts, scale = robust_start(batch)

@@ -9,6 +9,7 @@ from torchregress.regression import ridge
 
 SEARCH_ROWS = 1500
 CUTOFF = 2.5
+GROSS = 4.0
 
 
 def robust_start(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,6 +32,28 @@ def robust_start(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         fits.append(ridge(x[kept], target[kept], weights[kept])[:2])
     slopes, intercepts = (torch.cat(part, -1) for part in zip(*fits, strict=True))
     return slopes, intercepts, fitted_scale(y - x @ slopes - intercepts, x.shape[1])
+
+
+def without_levers(batch: Batch) -> Batch:
+    """The rows, less those that are 4 robust deviations out both in a feature and from the trimmed fit.
+
+    A loss that only bounds a residual's influence still lets such a row pull a line as far as it likes.
+
+    Example:
+        >>> x, y = torch.randn(2, 100, 1)
+        >>> y += 5 * x
+        >>> x[:3] = 20
+        >>> len(without_levers({"x": x, "y": y})["x"])
+        97
+    """
+    offsets = (batch["x"] - batch["x"].median(0).values).abs()
+    spread = 1.4826 * offsets.median(0).values
+    # An indicator has no spread, and its rare value is no outlier.
+    if not (far := ((offsets > GROSS * spread) & (spread > 0)).any(1)).any():
+        return batch
+    slopes, intercepts, scale = robust_start(batch)
+    wrong = ((batch["y"] - batch["x"] @ slopes - intercepts).abs() > GROSS * scale).any(1)
+    return {name: column[~(far & wrong)] for name, column in batch.items()}
 
 
 def fitted_scale(residuals: Tensor, p: int) -> Tensor:

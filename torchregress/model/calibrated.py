@@ -1,7 +1,7 @@
 """The whole model: a predictor, and the calibrators that turn its predictions into regions."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor
 from torchregress.anchored import WindowLoss
 from torchregress.calibration import Calibrator, EllipsoidConformal, JointBox
 from torchregress.calibration.band import Band
+from torchregress.distributions import GaussianMixture
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 from torchregress.model.checks import check_calibration_rows, check_targets, require_groups
 from torchregress.model.parts import box_levels, construct, region_config
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor
 from torchregress.regions import Region
-from torchregress.regions.closed import Closed
+from torchregress.regions.closed import closed
 from torchregress.spec import Spec, check_coverage
 from torchregress.tables import Rows
 
@@ -34,7 +35,7 @@ class Model(Predictor):
         method, region, alpha = spec["method"], region_config(spec), 1 - spec["coverage"]
         self.window: WindowLoss | None = None
         if region["name"] == "SLSConformal":
-            sizes = len(self.targets), method["members"] * method["K"], self.encoder.n_outputs
+            sizes = len(self.targets), method["K"], self.encoder.n_outputs
             self.window = WindowLoss(*sizes, spec["coverage"], self.units)
         known = {"alpha": alpha, "sls_loss": self.window}
         self.region_calibrator = construct("calibration", Calibrator.registry, region, known)
@@ -100,7 +101,7 @@ class Model(Predictor):
         basis = self._basis(calibrator, batch, self.outputs(batch))
         region = calibrator.predict_region(basis, weights=shift_weights, **self._row_facts(rows, batch))
         region = region.in_units(self.units) if self._scores_in_training_units(calibrator) else region
-        return Closed(region, self.units.range) if self.joint_box and self.units.range.opened else region
+        return closed(region, self.units.range)
 
     def interval(self, rows: Rows, shift_weights: Any = None) -> tuple[Tensor, Tensor]:
         """The corners, each (n, d), of a box with joint coverage. Without calibration, the model's own."""
@@ -109,10 +110,11 @@ class Model(Predictor):
             return self.units.range.close(own[:, 0], own[:, 1])
         calibrator, batch = self.box_calibrator, self.inputs(rows)
         basis = self._basis(calibrator, batch, self.outputs(batch))
-        return calibrator.predict_interval(basis, weights=shift_weights, **self._row_facts(rows, batch))
+        ends = calibrator.predict_interval(basis, weights=shift_weights, **self._row_facts(rows, batch))
+        return self.units.range.close(*ends)
 
     def unbounded_share(self, rows: Rows, shift_weights: Any = None) -> float:
-        """The share of these rows that the calibration cannot bound, for their group or their shift weight."""
+        """The share of these rows that are unbounded, because of their group or their shift weight."""
         context = self._row_facts(rows, self.inputs(rows))
         return self.box_calibrator.unbounded_share(len(rows), weights=shift_weights, **context)
 
@@ -121,7 +123,9 @@ class Model(Predictor):
         """What the SLS frontier reads, (n, context_dim)."""
         assert self.window is not None
         pieces = zip(outputs.split(ROWS_AT_ONCE, 1), batch["x"].split(ROWS_AT_ONCE), strict=True)
-        return torch.cat([self.window.context(self.loss.predict(part), x) for part, x in pieces])
+        return torch.cat(
+            [self.window.context(cast(GaussianMixture, self.loss.predict(part)), x) for part, x in pieces]
+        )
 
     def _recalibrate(self, rows: Rows) -> Rows:
         """Correct the law, once, on half of the rows. The others are returned, still fit for a guarantee."""
@@ -135,7 +139,10 @@ class Model(Predictor):
     def _calibrate(self, rows: Rows, coverage: float, shift: Spec) -> None:
         batch, y = self.inputs(rows), torch.tensor(rows.y, device=self.device)
         outputs, given = self.outputs(batch), self._row_facts(rows, batch) | shift
-        given |= {name: y.new_tensor(rows.extras[name]) for name in ("lower", "upper") if name in rows.extras}
+        y = self.units.range.stand_in(y)
+        if "lower" in rows.extras:
+            lower, upper = (y.new_tensor(rows.extras[end]) for end in ("lower", "upper"))
+            given |= {"lower": y.where(lower == upper, lower), "upper": y.where(lower == upper, upper)}
         for calibrator in filter(None, (self.joint_box, self.region_calibrator)):
             calibrator.alpha = 1 - coverage
             target = self.units.encode(y).to(outputs) if self._scores_in_training_units(calibrator) else y

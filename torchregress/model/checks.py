@@ -44,14 +44,17 @@ def check_rows(spec: Spec, loss: Loss, rows: Rows, seen: Rows, calibration: Rows
 def check_roles(spec: Spec, loss: Loss, rows: Rows) -> None:
     """Refuse a role that the method would ignore."""
     for role in sorted(roles(rows) - loss.roles):
-        losses = {
-            name: Loss.registry[compose({"method": name})["method"]["loss"]] for name in choices("method")
-        }
-        others = ", ".join(name for name, kind in losses.items() if role in kind.roles)
+        others = ", ".join(methods_reading({role}))
         raise InputError(
             f"{_method(spec)} would ignore the {_ROLE_NAMES.get(role, role)} that you gave. "
             f"Drop it, or use one of: {others}."
         )
+
+
+def methods_reading(wanted: set[str]) -> list[str]:
+    """The names of the methods that read all of these roles."""
+    losses = {name: compose({"method": name})["method"]["loss"] for name in choices("method")}
+    return [name for name, loss in losses.items() if wanted <= Loss.registry[loss].roles]
 
 
 def check_targets(spec: Spec, loss: Loss, rows: Rows) -> None:
@@ -67,8 +70,8 @@ def check_targets(spec: Spec, loss: Loss, rows: Rows) -> None:
     if spec["constraint"]["name"] == "simplex":
         for row in ((y.sum(1) / high[0] - 1).abs() > _SUM_TOLERANCE).nonzero()[:1, 0].tolist():
             raise InputError(
-                f"The targets {rows.targets} add up to {y[row].sum():g} in row {rows.features.index[row] + 1}, "
-                f"not to {high[0]:g}. Correct them, or set constraint.total."
+                f"The targets {rows.targets} add up to {y[row].sum():g} in row "
+                f"{rows.features.index[row] + 1}, not to {high[0]:g}. Correct them, or set constraint.total."
             )
 
 

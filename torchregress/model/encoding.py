@@ -29,8 +29,9 @@ def fit_units(spec: Spec, loss: Loss, encoder: Encoder, rows: Rows) -> Units:
     y = torch.tensor(rows.y)
     units, (low, high) = Units(y.shape[1]), declared_range(spec["constraint"], y.shape[1])
     bounded = bool(low.isfinite().any() or high.isfinite().any())
-    # A head works on an affine scale, and a linear model's coefficients need one.
-    bend = spec["method"]["bend"] and not encoder.linear and (has_law(loss) or not bounded)
+    # Coefficients, the targets' errors and heads all presume an affine scale.
+    affine = encoder.linear or "y_error" in rows.extras or (bounded and not has_law(loss))
+    bend = spec["method"]["bend"] and not affine
     if loss.support is constraints.real and (bounded or bend):
         some = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))[:_ROWS_FOR_SHAPE]
         x = torch.from_numpy(encoder.transform(rows.features.iloc[some.numpy()]))
@@ -52,5 +53,5 @@ def encode(rows: Rows, encoder: Encoder, units: Units) -> Batch:
         batch["y"] = torch.tensor(rows.y)
     batch |= {name: units.encode(batch[name]) for name in batch.keys() & {"y", "lower", "upper"}}
     if "y_error" in batch:
-        batch["y_error"] = batch["y_error"].to(batch["y"]) / units.log_slope(batch["y"]).exp()
+        batch["y_error"] = batch["y_error"] / units.spread.cpu()
     return {name: value.float() for name, value in batch.items()}

@@ -37,8 +37,6 @@ class Predictor(nn.Module):
         spec: A composed config, with the result of `describe` under "data".
     """
 
-    typical_error: Tensor
-
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
@@ -52,7 +50,6 @@ class Predictor(nn.Module):
         )
         name = spec["calibration"].get("law")
         self.recalibration = name and construct("recalibration", _RECALIBRATIONS, {"name": name}, {})
-        self.register_buffer("typical_error", torch.ones(d))
 
     @property
     def device(self) -> torch.device:
@@ -95,7 +92,8 @@ class Predictor(nn.Module):
         if isinstance(prediction := self.predict(rows), Law):
             return prediction
         raise InputError(
-            f"method={self.spec['method']['name']} predicts no distribution. Use method=mdn or method=gaussian."
+            f"method={self.spec['method']['name']} predicts no distribution. "
+            "Use method=mdn or method=gaussian."
         )
 
     def point(self, rows: Rows) -> Tensor:
@@ -129,7 +127,7 @@ class Predictor(nn.Module):
         variance of their means.
         """
         outputs = self.outputs(self.inputs(rows))
-        members = [self._in_units(self.loss.predict(member)) for member in outputs.split(1)]
+        members = [self._in_units(member) for member in self.loss.predict_members(outputs)]
         epistemic = torch.stack([point(member) for member in members]).var(0, correction=0)
         if not isinstance(pooled := self._in_units(self._pooled(outputs)), Law):
             return epistemic * torch.nan, epistemic
@@ -139,7 +137,7 @@ class Predictor(nn.Module):
         return factor * aleatoric, factor * epistemic
 
     def coefficients(self) -> pd.DataFrame:
-        """A linear model in the user's units: a row for the intercept and each term, a column for each target.
+        """A linear model in the user's units, with a row for each term and a column for each target.
 
         Methods for counts, amounts and times give them on the scale of log y. Quantiles have a column for
         each target and level.

@@ -17,7 +17,11 @@ def point(prediction: Prediction, kind: str = "mean") -> Tensor:
         return quantiles(prediction, [min(max(0.5, prediction.levels[0]), prediction.levels[-1])])[:, 0]
     if kind == "median":
         return quantiles(prediction, [0.5])[:, 0]
-    return prediction.mean if kind == "mean" else prediction.mode
+    if kind == "mode":
+        return prediction.mode
+    # Tails as heavy as Cauchy's have no mean.
+    undefined = (mean := prediction.mean).isnan()
+    return point(prediction, "median").where(undefined, mean) if undefined.any() else mean
 
 
 def quantiles(prediction: Prediction, levels: list[float]) -> Tensor:
