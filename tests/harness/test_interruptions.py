@@ -34,7 +34,7 @@ def foreground():
 
 def test_a_run_stopped_in_each_stage_ends_as_an_unbroken_one(unbroken, train, weights, monkeypatch, capsys):
     folder, overrides = unbroken
-    stops = [(signal.SIGTERM, "trial", 0), (signal.SIGINT, "network", 1), (signal.SIGTERM, "window", 3)]
+    stops = [(signal.SIGTERM, "trial", 0), (signal.SIGINT, "network", 1), (signal.SIGTERM, "window", 1)]
     for count, (number, stage, epoch) in enumerate(stops):
         with monkeypatch.context() as patch:
             signal_after(patch, number, stage, epoch)

@@ -42,6 +42,10 @@ def steps(method):
     return found
 
 
+def on_cpu(function):
+    return lambda device="cpu", *arguments, **options: function("cpu", *arguments, **options)
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -49,19 +53,20 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        self.seen.add((operation.__name__.split(".")[0], getattr(result, "dtype", None)))
+        self.seen.add(operation.__name__.split(".")[0])
         return result
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_never_waits_for_the_device(method, monkeypatch):
-    autocast = torch.autocast
-    monkeypatch.setattr(torch, "autocast", lambda device, **options: autocast("cpu", **options))
+    # The meta device has no autocast.
+    for name in ("autocast", "get_autocast_dtype", "is_autocast_enabled"):
+        monkeypatch.setattr(torch, name, on_cpu(getattr(torch, name)))
     for module, batch in steps(method):
         module = copy.deepcopy(module).train().to("meta")
         with Operations() as operations:
             module.training_step({name: value.to("meta") for name, value in batch.items()}, 0).backward()
-        assert "_linalg_check_errors" not in {name for name, _ in operations.seen}
+        assert "_linalg_check_errors" not in operations.seen
         assert any(parameter.grad is not None for parameter in module.parameters())
 
 
@@ -95,5 +100,5 @@ def test_a_model_trained_on_a_gpu_predicts_anywhere(method, precision, tmp_path)
     save_model(fitted.model, tmp_path / "model.pt")
     saved, test = torch.load(tmp_path / "model.pt", weights_only=True), fitted.data.test
     assert all(value.device.type == "cpu" for value in saved["state"].values())
-    on_cpu, on_gpu = load_model(tmp_path / "model.pt").interval(test), fitted.model.cuda().interval(test)
-    torch.testing.assert_close(on_cpu, on_gpu, check_device=False, rtol=1e-2, atol=1e-2)
+    there, here = load_model(tmp_path / "model.pt").interval(test), fitted.model.cuda().interval(test)
+    torch.testing.assert_close(there, here, check_device=False, rtol=1e-2, atol=1e-2)
