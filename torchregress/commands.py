@@ -40,9 +40,9 @@ def prediction_table(
         pieces: For how many of the region's pieces to give the centre and bounds.
         survival: The times t at which to give P(Y > t).
     """
-    ends = dict(
-        zip(("prediction", "lower", "upper"), (model.point(rows), *model.interval(rows)), strict=True)
-    )
+    points = model.point(rows)
+    lower, upper = model.interval(rows) if model.has_intervals else 2 * (points * torch.nan,)
+    ends = {"prediction": points, "lower": lower, "upper": upper}
     columns = _by_target(model, ends)
     if levels := sorted(set(quantiles)):
         values = model.quantiles(rows, levels).unbind(1)

@@ -178,11 +178,7 @@ def _own_region(model: Model, rows: Rows) -> Region:
 
 def _region(model: Model, rows: Rows) -> Region | None:
     """None for an uncalibrated model that has no intervals of its own."""
-    if model.calibrated:
-        return model.region(rows)
-    with suppress(InputError):
-        return _own_region(model, rows)
-    return None
+    return _own_region(model, rows) if model.has_intervals else None
 
 
 def _numbers(model: Model, rows: Rows) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from torchregress.calibration import UnboundedWarning
+from torchregress.commands import prediction_table
 from torchregress.errors import InputError
 from torchregress.metrics import coverage_range
 from torchregress.spec import choices
@@ -125,6 +126,16 @@ def test_quantile_levels_follow_the_coverage(train):
     assert covered(model, X, y).mean() == pytest.approx(0.98, abs=0.015)
     with pytest.raises(InputError, match=r"span 0\.01 to 0\.99"):
         model.quantiles(rows, [0.001])
+
+
+@pytest.mark.parametrize("method", ["tukey", "expectile"])
+def test_without_calibration_a_point_method_leaves_its_intervals_empty(train, method):
+    X, y, _ = fanning(100, 0)
+    model, rows = train(method, X, y, calibration="none"), Rows.from_arrays(X)
+    table = prediction_table(model, rows)
+    assert table["y_prediction"].notna().all() and table[["y_lower", "y_upper"]].isna().all(axis=None)
+    with pytest.raises(InputError, match="calibration=auto"):
+        model.interval(rows)
 
 
 def test_the_middle_expectile_is_the_mean_and_no_quantile(train):

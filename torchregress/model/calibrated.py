@@ -14,7 +14,7 @@ from torchregress.distributions import GaussianMixture
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 from torchregress.model.checks import check_calibration_rows, check_targets, require_groups
-from torchregress.model.parts import box_levels, construct, region_config
+from torchregress.model.parts import box_levels, construct, has_law, region_config
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor
 from torchregress.regions import Region
 from torchregress.regions.closed import closed
@@ -54,6 +54,13 @@ class Model(Predictor):
     @property
     def calibrated(self) -> bool:
         return self.box_calibrator.calibrated
+
+    @property
+    def has_intervals(self) -> bool:
+        """False for an uncalibrated model that predicts neither a law nor quantiles around its coverage."""
+        levels, (first, last) = getattr(self.loss, "levels", ()), box_levels(self.coverage, len(self.targets))
+        spanned = "quantiles" in self.spec["method"] and levels[0] <= first and last <= levels[-1]
+        return self.calibrated or has_law(self.loss) or spanned
 
     @property
     def effective_sample_size(self) -> float:
@@ -105,6 +112,11 @@ class Model(Predictor):
 
     def interval(self, rows: Rows, shift_weights: Any = None) -> tuple[Tensor, Tensor]:
         """The corners, each (n, d), of a box with joint coverage. Without calibration, the model's own."""
+        if not self.has_intervals:
+            raise InputError(
+                f"method={self.spec['method']['name']} has no intervals at coverage {self.coverage} without "
+                "calibration. Calibrate it on held-out rows, or fit it with calibration=auto."
+            )
         if not self.calibrated:
             own = self.quantiles(rows, box_levels(self.coverage, len(self.targets)))
             return self.units.range.close(own[:, 0], own[:, 1])
