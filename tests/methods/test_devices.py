@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchregress.data import RegressionDataModule
 from torchregress.methods import fit
+from torchregress.methods.training import Stages
 from torchregress.model import build_loss
 from torchregress.spec import choices, compose
 from torchregress.storage import load_model, save_model
@@ -34,11 +34,16 @@ def problem(method, options=()):
 
 @cache
 def steps(method):
-    """The module and first batch of each stage."""
-    spec, rows = problem(method)
-    found = []
-    data = RegressionDataModule(rows, spec)
-    fit(spec, data, lambda stage, module, batches, *_: found.append((module, next(iter(batches)))))
+    """The untrained module and first batch of each stage."""
+    spec, rows = problem(method, {"trainer.max_epochs": 1, "calibration": "none"})
+    found, stages = [], Stages(spec)
+
+    def train(stage, module, batches, *rest):
+        found.append((copy.deepcopy(module), next(iter(batches))))
+        stages(stage, module, batches, *rest)
+
+    fit(spec, rows, train)
+    assert found
     return found
 
 
