@@ -1,11 +1,10 @@
 """Time each loss against its formula written inline, forward and backward.
 
-Run `python benchmarks/losses.py`. A loss passes if it takes at most LIMIT times the formula's CPU time, plus
-a fixed cost for the module call and the checks, which matters only for small batches.
+A loss passes if it takes at most 1.5 times the formula's CPU time, plus a fixed 100 microseconds
+for the module call and the checks, which matters only for small batches.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,10 +12,12 @@ from torch import Tensor
 from torch.nn.functional import huber_loss, softplus
 from torch.special import log_ndtr
 
+from benchmarks.timing import seconds
 from torchregress import losses as L
 
 LIMIT = 1.5
 FIXED_MICROSECONDS = 100
+QUICK = {"sizes": (256,), "rounds": 1}
 LOG_2PI = math.log(2 * math.pi)
 
 Case = tuple[L.Loss, tuple, Callable[[], Tensor]]
@@ -185,20 +186,12 @@ def cases(n: int) -> Iterator[Case]:
     yield from joint_cases(y)
 
 
-def microseconds(step: Callable[[], Tensor], calls: int) -> float:
-    started = time.process_time()
-    for _ in range(calls):
-        step().backward()
-    return (time.process_time() - started) / calls * 1e6
-
-
 def measure(case: Case, n: int, rounds: int) -> dict:
     loss, arguments, formula = case
     steps = (lambda: loss(*arguments)), (lambda: formula().mean())
     torch.testing.assert_close(steps[0](), steps[1](), rtol=1e-3, atol=0)
-    # The two take turns, so that a change in the machine's load meets both.
-    times = [[microseconds(step, max(1, 5000 // n)) for step in steps] for _ in range(rounds)]
-    ours, inline = map(min, zip(*times, strict=True))
+    passes = (lambda step=step: step().backward() for step in steps)
+    ours, inline = (1e6 * each for each in seconds(*passes, rounds=rounds, calls=max(1, 5000 // n)))
     return {
         "loss": type(loss).__name__,
         "rows": n,
@@ -211,15 +204,4 @@ def measure(case: Case, n: int, rounds: int) -> dict:
 
 def run(sizes: tuple[int, ...] = (256, 1_000_000), rounds: int = 5) -> list[dict]:
     """One row for each loss and batch size."""
-    torch.manual_seed(0)
     return [measure(case, n, rounds) for n in sizes for case in cases(n)]
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for row in run():
-        print(
-            "{loss:34}{rows:>9}{microseconds:>9} µs{inline_microseconds:>9} µs{ratio:>7}  {passed}".format(
-                **row
-            )
-        )
