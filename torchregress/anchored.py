@@ -21,13 +21,13 @@ def equal_density_radii(log_weights: Tensor, log_peaks: Tensor, d: int, coverage
     c solves Σₖ wₖ P(χ²_d ≤ rₖ²) = coverage, which is exact where the components lie apart or coincide.
     """
     ceiling = chi2_quantile(d, 1 - (1 - coverage) / 20)
-    grid = torch.linspace(0, 2 * ceiling, 256).to(log_peaks)
-    table = torch.special.gammainc(grid.new_tensor(d / 2), grid / 2)
+    grid = torch.linspace(0, (2 * ceiling) ** 0.5, 256).to(log_peaks)
+    table = torch.special.gammainc(grid.new_tensor(d / 2), grid.square() / 2)
     weights, heights = log_weights.exp(), 2 * log_peaks
     low, high = -heights.amax(-1, keepdim=True), ceiling - heights.amin(-1, keepdim=True)
     for _ in range(18):
         middle = (low + high) / 2
-        position = ((heights + middle) / grid[1]).clamp(0, 254.999)
+        position = ((heights + middle).clamp(min=0).sqrt() / grid[1]).clamp(max=254.999)
         cell = position.long()
         mass = (weights * table[cell].lerp(table[cell + 1], position - cell)).sum(-1, keepdim=True)
         low, high = middle.where(mass < coverage, low), high.where(mass < coverage, middle)
@@ -125,9 +125,9 @@ class WindowLoss(SLSLoss):
         return torch.cat([listed.flatten(1), law.stddev.log(), *overlap], -1)
 
     def window_objective(self, scores: Tensor, parts: Components, since: Tensor) -> Tensor:
-        """A stand-in with the gradient of the union's true log-volume at the level of each row's score.
+        """A stand-in with the gradient of the union's true volume at each row's score, over the summed volumes.
 
-        Summed volumes would count overlaps many times. But a volume changes only where its surface is
+        The gradient of the sum would count overlaps many times. But a volume changes only where its surface is
         exposed, so random points of that surface give the gradient.
         """
         score = scores.amin(-1) + 1e-12
@@ -138,9 +138,9 @@ class WindowLoss(SLSLoss):
         at_surface = mahalanobis(surface, parts.centres, parts.factors).amin(-1) + 1e-12
         with torch.no_grad():
             slopes = self.frontier.units.log_slope(surface).sum(-1).to(score)
-            areas = (slopes - log_det(parts.factors).T).masked_fill(at_surface < 0.999 * score, -1e30)
-        mean = (areas.flatten(0, 1).softmax(0) * at_surface.flatten(0, 1).log()).sum(0)
-        return self.d / 2 * (score.log() - mean)
+            areas = (slopes - log_det(parts.factors).T).flatten(0, 1).softmax(0)
+        exposed = at_surface.flatten(0, 1) > 0.999 * score
+        return self.d / 2 * (areas * exposed * (score.log() - at_surface.flatten(0, 1).log())).sum(0)
 
     def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Half of the rows, at random, swap their target for one of their `draws` from the mixture.

@@ -186,13 +186,15 @@ class UnionFrontier(Frontier):
         super().__init__(d, VolumePreservingFlow(d, context_dim, hidden_dim, n_transforms, copies=K))
         self.K, self.precision = K, PrecisionFactor(d, mode, rank)
         self.net = perceptron(context_dim, hidden_dim, K * (1 + d + self.precision.size))
-        # Components that started alike would stay alike.
-        self.anchors = nn.Parameter(torch.randn(K, d))
+        # Components start apart and narrow, so that each claims its own rows before one spreads over all.
+        self.anchors = nn.Parameter(0.5 * torch.randn(K, d))
 
     def components(self, context: Tensor) -> Components:
         raw = self.net(context).to(context.dtype).unflatten(-1, (self.K, -1))
         logits, centres, shapes = raw.split([1, self.d, self.precision.size], -1)
-        return Components(logits.squeeze(-1).log_softmax(-1), self.anchors + centres, self.precision(shapes))
+        return Components(
+            logits.squeeze(-1).log_softmax(-1), self.anchors + centres, 3 * self.precision(shapes)
+        )
 
 
 class QuantileNetwork(nn.Module):

@@ -1,6 +1,6 @@
 # A perceptron on top of a linear model.
 name: MLP
-width: 64
+width: null  # by default 64 to 192, by the number of rows
 depth: 3
 waves: 8  # periodic features for each numeric column
 frequency: null  # of the waves; by default a short trial chooses between smooth and sharp

@@ -41,7 +41,7 @@ class MLP(Backbone):
     """A perceptron with SiLU activations for each member.
 
     Args:
-        continuous: The columns that hold many-valued numbers.
+        continuous: The columns that hold numbers with more than two values.
         width, depth: The size and number of the hidden layers.
         waves: Periodic features for each continuous column. Wide tables get fewer.
         frequency: The spread of their first frequencies, in cycles per standard deviation.

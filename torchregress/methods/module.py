@@ -64,9 +64,13 @@ class RegressionModule(LightningModule):
 
     def row_losses(self, batch: Batch, kind: str) -> Tensor:
         """The loss's "objective" or "criterion" for each member and row, times the row's share."""
-        outputs = self.loss.outputs(self.forward, batch)
-        with torch.autocast(self.device.type, enabled=False):
-            return getattr(self.loss, kind)(outputs, batch) * batch["share"].T
+        device = self.device.type
+        if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+            return self._row_losses(self.forward, batch, kind)
+        # Mixed precision is for the network alone: scores and log-determinants stay in float32.
+        network = torch.autocast(device, torch.get_autocast_dtype(device))(self.forward)
+        with torch.autocast(device, enabled=False):
+            return self._row_losses(network, batch, kind)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         nn.utils.clip_grad_norm_(
@@ -87,6 +91,9 @@ class RegressionModule(LightningModule):
         steps = max(self.trainer.estimated_stepping_batches, 1)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step / steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _row_losses(self, network: Callable[[Tensor], Tensor], batch: Batch, kind: str) -> Tensor:
+        return getattr(self.loss, kind)(self.loss.outputs(network, batch), batch) * batch["share"].T
 
     def _mean_loss(self, batch: Batch | Sequence[Tensor], kind: str) -> Tensor:
         if isinstance(batch, dict):

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchregress.backbones import Linear
 from torchregress.data import RegressionDataModule
@@ -18,76 +18,76 @@ from torchregress.model import Model, build
 from torchregress.spec import Spec
 
 _START_ROWS = 4000
-_TRIAL_ROWS = 30_000
+_TRIAL_ROWS, _TRIAL_STEPS = 30_000, 500
+_FINISH_ROWS = 200_000
 _CANDIDATES = {"frequency": (1.0, 0.3), "dropout": (0.15, 0.0)}
 """The backbone's settings that a trial chooses. The first of each stands unless another is surely better."""
 
 
-def budget(n: int) -> tuple[int, int]:
-    """The number of steps, and of rows in each, for `n` training rows."""
-    steps = int(max(500, 14 * n**0.5))
-    return steps, 128 if n < 2000 else 256 if n < 200_000 else 1024
+class Budget(NamedTuple):
+    steps: int
+    batch_size: int
+    width: int
+
+
+def budget(n: int) -> Budget:
+    """How long to train, and how wide a network, for `n` training rows."""
+    batch_size = 128 if n < 2000 else 256 if n < 200_000 else 1024
+    return Budget(max(500, round(14 * n**0.5)), batch_size, 64 if n < 10_000 else 128 if n < 25_000 else 192)
 
 
 def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[Model, dict[str, Any]]:
-    """The trained, uncalibrated model, and what training found."""
-    spec, facts = spec | {"data": data.description}, {}
-    steps, batch_size = budget(data.n_training)
-    batches, epochs = data.train_dataloader(batch_size), spec["trainer"]["max_epochs"]
-    epochs = math.ceil(steps / len(batches)) if epochs is None else epochs
+    """The trained, uncalibrated model, and what training chose and found."""
+    plan, epochs = budget(data.n_training), spec["trainer"]["max_epochs"]
+    batches = data.train_dataloader(plan.batch_size)
+    epochs = math.ceil(plan.steps / len(batches)) if epochs is None else epochs
     epochs = 0 if spec["backbone"]["name"] == "Linear" else epochs
 
-    if free := spec["method"].get("K", 1) is None:
-        K = choose_components(capped(data.seen, _START_ROWS))
-        spec["method"] = spec["method"] | {"K": K}
-    chosen, nonlinear = _trial(spec, data, train, 0.3 * epochs * len(batches), batch_size)
-    spec["backbone"] = spec["backbone"] | chosen
-    if free and nonlinear:
-        # A linear model's residuals say little of the shapes that a network will find.
-        spec["method"]["K"] = max(
-            K, component_counts(data.n_training, len(data.description["targets"]), 20)[-1]
-        )
-
+    spec = _choose(spec | {"data": data.description}, data, train, plan._replace(steps=epochs * len(batches)))
+    settled = spec["method"] | spec["backbone"]
+    facts = {key: settled[key] for key in ("K", *_CANDIDATES) if key in settled}
     model = _started(spec, data, data.training)
-    if epochs:
-        best = _train("network", model, batches, epochs, data.validation, train)
-        facts = chosen | (
-            {"validation_loss": best.losses.mean().item(), "best_epoch": int(best.best_epoch.max()) + 1}
-            if best.weights
-            else {}
-        )
-    model.loss.finish(model.outputs(data.seen), data.seen)
-    return model, ({"K": spec["method"]["K"]} if "K" in spec["method"] else {}) | facts
+    if epochs and (best := _train("network", model, batches, epochs, data.validation, train)).weights:
+        facts |= {"validation_loss": best.losses.mean().item(), "best_epoch": int(best.best_epoch.max()) + 1}
+    seen = capped(data.seen, _FINISH_ROWS)
+    model.loss.finish(model.outputs(seen), seen)
+    return model, facts
 
 
-def _trial(
-    spec: Spec, data: RegressionDataModule, train: Train, steps: float, batch_size: int
-) -> tuple[Spec, bool]:
+def _choose(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -> Spec:
+    """The spec, with a value for K and for each of the backbone's settings that it leaves open."""
+    method, backbone = dict(spec["method"]), spec["backbone"]
+    if choose_k := method.get("K", 1) is None:
+        method["K"] = choose_components(capped(data.seen, _START_ROWS))
+    chosen, nonlinear = _trial(spec | {"method": method}, data, train, plan)
+    if choose_k and nonlinear:
+        # A linear model's residuals say little of the shapes that a network will find.
+        method["K"] = max(method["K"], *component_counts(data.n_training, len(spec["data"]["targets"]), 20))
+    if backbone.get("width", 1) is None:
+        chosen["width"] = plan.width
+    return spec | {"method": method, "backbone": backbone | chosen}
+
+
+def _trial(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -> tuple[Spec, bool]:
     """Train each combination of the open settings briefly, as one member of a batch.
 
-    Returns the best combination, and whether any of them surely beat the linear start.
+    Returns the best combination, and whether it surely beat the linear start.
     """
     open_ = {key: values for key, values in _CANDIDATES.items() if spec["backbone"].get(key, 0) is None}
     grid = [dict(zip(open_, values, strict=True)) for values in product(*open_.values())]
     training, validation = (_first_member(rows) for rows in (data.training, data.validation))
-    if not open_ or steps < 20 or not len(validation["x"]):
-        return grid[0], steps > 0
+    if not open_ or plan.steps < 100 or not len(validation["x"]):
+        return grid[0], plan.steps > 0
     backbone = spec["backbone"] | {key: [choice[key] for choice in grid] for key in open_}
     spec = spec | {"backbone": backbone, "method": spec["method"] | {"members": len(grid)}}
     batches = Batches(
-        capped(training, _TRIAL_ROWS), spec["trainer"]["batch_size"] or batch_size, spec["seed"]
+        capped(training, _TRIAL_ROWS), spec["trainer"]["batch_size"] or plan.batch_size, spec["seed"]
     )
-    best = _train(
-        "trial",
-        _started(spec, data, training),
-        batches,
-        math.ceil(min(steps, 1000) / len(batches)),
-        validation,
-        train,
-    )
+    epochs = math.ceil(min(plan.steps, _TRIAL_STEPS) / len(batches))
+    best = _train("trial", _started(spec, data, training), batches, epochs, validation, train)
     winner = int(best.losses.mean(1).argmin())
     nonlinear = bool(surely_lower(best.losses[winner], best.start[winner], 2))
-    return grid[winner if surely_lower(best.losses[winner], best.losses[0], 0.5) else 0], nonlinear
+    return grid[winner if surely_lower(best.losses[winner], best.losses[0]) else 0], nonlinear
 
 
 def _first_member(rows: Batch) -> Batch:
@@ -100,7 +100,8 @@ def _started(spec: Spec, data: RegressionDataModule, rows: Batch) -> Model:
     model = build(spec)
     model.units.load_state_dict(data.units.state_dict())
     exact = isinstance(model.backbone, Linear)
-    rows = rows if exact else capped(rows, _START_ROWS)
+    limit = max(_START_ROWS, 50_000 // len(model.backbone.gain))
+    rows = model.loss.screen(rows if exact else capped(rows, limit))
     fit_start(model.backbone, model.loss, rows, model.loss.start(rows), exact)
     return model
 

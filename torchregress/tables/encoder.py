@@ -32,7 +32,7 @@ class Encoder:
         numbers: The columns that go through the scaler. Dates among them are counted in days.
         gapped: Those of them that had gaps in training.
         cycles: The cycles of each column of dates.
-        continuous: The indices of the outputs that are many-valued numbers.
+        continuous: The indices of the outputs that are numbers with more than two values.
         readings: How each column was read, those left out included.
 
     Example:
@@ -84,7 +84,7 @@ class Encoder:
             return "not used, as it is empty"
         if not gaps and np.ptp(seen) <= 1e-15 * np.abs(seen).max():
             return "not used, as it is constant"
-        self.continuous += [len(self.numbers)] * many_valued(seen)
+        self.continuous += [len(self.numbers)] * many_valued(seen, 2)
         self.numbers.append(name)
         self.gapped += [name] * bool(gaps)
         words = [kind]

@@ -89,5 +89,5 @@ class Scaler:
         return 1 / (self.spread * np.where(warped, np.hypot(self.knee, x - self.anchor), 1))
 
 
-def many_valued(x: np.ndarray) -> bool:
-    return any(len(np.unique(part)) > FEW_VALUES for part in (x[:200], x))
+def many_valued(x: np.ndarray, few: int = FEW_VALUES) -> bool:
+    return any(len(np.unique(part)) > few for part in (x[:200], x))
