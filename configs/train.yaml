@@ -32,7 +32,7 @@ trainer:
   max_epochs: null  # by default chosen from the number of rows
   batch_size: null  # likewise
   learning_rate: 0.01
-  weight_decay: 1.2  # summed over the run's steps
+  weight_decay: 0.8  # summed over the run's steps
   validation_fraction: 0.1
   folds: 4  # members validate on different rows, so that the ensemble trains on all of them
   test_fraction: 0.2

@@ -76,7 +76,7 @@ def _trial(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -
     open_ = {key: values for key, values in _CANDIDATES.items() if spec["backbone"].get(key, 0) is None}
     grid = [dict(zip(open_, values, strict=True)) for values in product(*open_.values())]
     training, validation = (_first_member(rows) for rows in (data.training, data.validation))
-    if not open_ or plan.steps < 100 or not len(validation["x"]):
+    if not open_ or plan.steps < 60 or not len(validation["x"]):
         return grid[0], plan.steps > 0
     backbone = spec["backbone"] | {key: [choice[key] for choice in grid] for key in open_}
     spec = spec | {"backbone": backbone, "method": spec["method"] | {"members": len(grid)}}
