@@ -109,12 +109,12 @@ def compare(data: Path, name: str, simulations: int, observations: int) -> dict:
     return row | {f"{step}_speedup": row[f"sbi_{step}_s"] / row[f"{step}_s"] for step in ("fit", "sample")}
 
 
-def run(
-    data: Path, simulations: int = 10_000, observations: int = 10, tasks: Sequence[str] = tuple(TASKS)
-) -> list[dict]:
+def run(data: Path, quick: bool = False) -> list[dict]:
     """One row for each task: both C2STs (0.5 is perfect), both times, and how much faster ours is."""
     torch.set_num_threads(1)
     # Imports are paid once for each process, so neither side is charged for them.
-    for module in ("sbi.inference", "torchregress.inference", "torchregress.methods"):
+    for module in ("sbi.inference", "torchregress.inference.training"):
         import_module(module)
-    return [compare(data, name, simulations, observations) for name in tasks]
+    if quick:
+        return [compare(data, "two_moons", simulations=500, observations=1)]
+    return [compare(data, name, simulations=10_000, observations=10) for name in TASKS]

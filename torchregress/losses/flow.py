@@ -20,7 +20,6 @@ class NetworkLoss(Loss):
     """A loss that owns a network, of which each member has its own copy."""
 
     def predict_members(self, outputs: Tensor) -> list[Prediction]:
-        """Each member's own prediction."""
         return [one_member(self, index).predict(part) for index, part in enumerate(outputs.split(1))]
 
 

@@ -27,7 +27,8 @@ class Sampler:
     The particles form two halves that each propose from the other, so none meets a fit to itself.
 
     Example:
-        >>> sampler = Sampler(lambda z: -z.square().sum(-1) / 2, lambda z, rows: -(z - 2).square().sum(-1) / 2)
+        >>> log_normal = lambda z: -z.square().sum(-1) / 2
+        >>> sampler = Sampler(log_normal, lambda z, rows: log_normal(z - 2))
         >>> particles, _ = sampler.anneal(torch.randn(4000, 1, dtype=torch.float64), torch.arange(1))
         >>> round(particles.mean().item(), 1), round(particles.var().item(), 1)
         (1.0, 0.5)
