@@ -10,6 +10,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+# --8<-- [start:settings]
 seed: 0
 coverage: 0.9
 point: mean  # or median, mode
@@ -40,6 +41,7 @@ trainer:
   logger: csv  # or null, or {_target_: a Lightning logger, and its arguments}
   checkpoint_seconds: 2
   rows_in_memory: null  # a longer Parquet file is read in batches; by default 25 million cells' worth
+# --8<-- [end:settings]
 
 hydra:
   output_subdir: null
