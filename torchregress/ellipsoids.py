@@ -1,51 +1,129 @@
 """The algebra of ellipsoids |L (y - μ)|² ≤ t, with L lower triangular and LᵀL the precision."""
 
 import math
+from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
 from torchregress.errors import InputError, unknown
 
+_TINY = 4
+"""Up to this many targets, arithmetic on single entries is several times quicker than matrix routines."""
+
 
 def transform(factors: Tensor, vectors: Tensor) -> Tensor:
     """Matrices (..., d, d) times vectors (..., d), broadcast against each other."""
     d = vectors.shape[-1]
-    if d > 4:
+    if d > _TINY:
         return torch.einsum("...ij,...j->...i", factors, vectors)
-    # Batched matrix products are several times slower than this on tiny matrices.
     columns, entries = factors.unbind(-1), vectors.unsqueeze(-2).unbind(-1)
-    total = columns[0] * entries[0]
+    product = columns[0] * entries[0]
     for column, entry in zip(columns[1:], entries[1:], strict=True):
-        total = total.addcmul(column, entry)
-    return total
+        product = product.addcmul(column, entry)
+    return product
 
 
 def mahalanobis(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
     """G = |L (y - μ)|² for points (..., d), centres (..., K, d) and factors (..., K, d, d): (..., K)."""
-    n, (K, d) = len(centres), centres.shape[-2:]
+    n, d = len(centres), centres.shape[-1]
     if centres.ndim == 3 and y.shape[-2:] == (n, d) and y.numel() >= 8 * n * d > 0:
-        # With many points a row, one product over all components is far quicker. The origin moves
-        # among them so that float32 does not subtract large numbers.
-        origin = centres[:, :1]
-        points = (y.reshape(-1, n, d).transpose(0, 1) - origin).mT
-        shifts = transform(factors, origin - centres).reshape(n, K * d, 1)
-        standard = torch.baddbmm(shifts, factors.reshape(n, K * d, d), points).view(n, K, d, -1)
-        return standard.square().sum(2).permute(2, 0, 1).unflatten(0, y.shape[:-2])
-    return transform(factors, y.unsqueeze(-2) - centres).square().sum(-1)
+        many = _by_entries if d <= _TINY else _by_product
+        return many(y.reshape(-1, n, d), centres, factors).unflatten(0, y.shape[:-2])
+    return squared_norm(transform(factors, y.unsqueeze(-2) - centres))
+
+
+def _by_entries(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
+    """From points (S, n, d) to (S, n, K). A long axis lies last in memory, where a CPU vectorises."""
+    points, centres, factors = (
+        y.permute(2, 0, 1)[:, None],
+        centres.permute(2, 1, 0),
+        factors.permute(2, 3, 1, 0),
+    )
+    parts = [points, centres.unsqueeze(-2), factors.unsqueeze(-2)]
+    turned = len(y) > y.shape[1] or len(y) >= 128
+    points, centres, factors = ((part.mT if turned else part).contiguous() for part in parts)
+    gaps, squares = (points - centres).unbind(), None
+    for i, row in enumerate(factors):
+        entries = row.unbind()
+        white = entries[0] * gaps[0]
+        for j in range(1, i + 1):
+            white.addcmul_(entries[j], gaps[j])
+        squares = white.square() if squares is None else squares.addcmul_(white, white)
+    assert squares is not None
+    return (squares.mT if turned else squares).movedim(0, -1)
+
+
+def _by_product(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
+    """Likewise, by one product for all components."""
+    # The origin moves among the components, so that float32 does not subtract large numbers.
+    (n, K, d), origin = centres.shape, centres[:, :1]
+    shifts = transform(factors, origin - centres).reshape(n, K * d, 1)
+    white = torch.baddbmm(shifts, factors.reshape(n, K * d, d), (y.transpose(0, 1) - origin).mT)
+    return white.square_().view(n, K, d, -1).sum(2).permute(2, 0, 1)
+
+
+def over_components(reduction: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
+    """Reduce the last axis of what `mahalanobis` gives, in memory's order, which is several times quicker.
+
+    Args:
+        reduction: Takes the values and an axis, which it keeps.
+    """
+    order = tuple(sorted(range(values.ndim), key=values.stride, reverse=True))
+    reduced = reduction(values.permute(order), order.index(values.ndim - 1))
+    return reduced.movedim(tuple(range(values.ndim)), order).squeeze(-1)
+
+
+def choose(shares: Tensor, unit: Tensor) -> Tensor:
+    """The components, (S, n), on which uniform numbers (S, n or 1) fall, from their shares (n, K)."""
+    edges = shares.cumsum(-1)[:, :-1].contiguous()
+    return torch.searchsorted(edges, unit.T.expand(len(edges), -1).contiguous()).T
+
+
+def place(centres: Tensor, roots: Tensor, chosen: Tensor, standard: Tensor) -> Tensor:
+    """μₖ + Rₖ z, (S, n, d), for centres (n, K, d), roots (n, K, d, d), k (S, n) and z (S, n or 1, d)."""
+    if centres.shape[-1] > _TINY:
+        rows = torch.arange(len(centres), device=chosen.device)
+        return centres[rows, chosen] + transform(roots[rows, chosen], standard)
+    # Each target's values lie together in memory, which makes all later arithmetic on them quicker too.
+    index, z = chosen.T.contiguous(), standard.permute(2, 1, 0).contiguous()
+    placed = [centre.gather(1, index) for centre in centres.unbind(-1)]
+    for i, target in enumerate(placed):
+        for j in range(i + 1):
+            target.addcmul_(roots[..., i, j].gather(1, index), z[j])
+    return torch.stack(placed).permute(2, 1, 0)
+
+
+def squared_norm(vectors: Tensor) -> Tensor:
+    """|v|², from (..., d) to (...)."""
+    return total(vectors.square())
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum over the targets, from (..., d) to (...)."""
+    return reduce(torch.add, values.unbind(-1)) if 1 < values.shape[-1] <= _TINY else values.sum(-1)
 
 
 def log_det(factors: Tensor) -> Tensor:
     """log det L for triangular factors: (..., d, d) to (...)."""
-    return factors.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return total(factors.diagonal(dim1=-2, dim2=-1).contiguous().log())
 
 
 def invert(factors: Tensor) -> Tensor:
     """The inverses of lower-triangular matrices. L⁻¹ is the Cholesky factor of the covariance."""
-    if factors.shape[-1] == 1:
-        return 1 / factors
-    identity = torch.eye(factors.shape[-1], dtype=factors.dtype, device=factors.device)
-    return torch.linalg.solve_triangular(factors, identity, upper=False)
+    if (d := factors.shape[-1]) > _TINY or factors.shape[:-2].numel() < 64:
+        identity = torch.eye(d, dtype=factors.dtype, device=factors.device)
+        return torch.linalg.solve_triangular(factors, identity, upper=False)
+    entries, found = factors.flatten(-2).unbind(-1), {}
+    for i in range(d):
+        found[i, i] = 1 / entries[i * d + i]
+        for j in range(i):
+            found[i, j] = -found[i, i] * reduce(
+                torch.add, (entries[i * d + k] * found[k, j] for k in range(j, i))
+            )
+    zero = torch.zeros_like(found[0, 0])
+    return torch.stack([found.get(divmod(k, d), zero) for k in range(d * d)], -1).view(factors.shape)
 
 
 def log_ball_volume(d: int) -> float:

@@ -16,6 +16,11 @@ from torchregress.regions.base import Region
 from torchregress.regions.level_set import LevelSet
 from torchregress.regions.union import Union
 
+_TIE = 1e-5
+"""Equal densities may round differently from one batch to the next, and a tie must stay inside."""
+
+_GLIMPSE = 32
+
 
 class CTI(Calibrator):
     """{y : -log p(y) ≤ q̂}, which falls into several pieces where the law has several modes.
@@ -50,13 +55,18 @@ class CTI(Calibrator):
         law = inputs.require_law(y_pred, target, self)
         origin, top = self._levels(law)
         log_p = torch.cat([part.log_prob(target[rows]) for rows, part in law.blocks(1)])
-        return (origin - log_p).masked_fill(log_p >= top, -math.inf)
+        return (origin.minimum(self._ceiling(law)) - log_p).masked_fill(log_p >= top, -math.inf)
 
     def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Region:
         law = inputs.require_law(y_pred, None, self)
-        origin, top = self._levels(law)
-        # Equal densities may round differently from one batch to the next, and a tie must stay inside.
-        return LevelSet(law, (origin - threshold.to(origin)).minimum(top) - 1e-5)
+        ceiling = self._ceiling(law)
+        threshold = threshold.to(ceiling.device, torch.float64)
+
+        def refine(part: Law, rows: Any) -> Tensor:
+            origin, top = self._levels(part)
+            return (origin - threshold[rows]).minimum(top) - _TIE
+
+        return LevelSet(law, ceiling - threshold - _TIE, refine)
 
     def predict_intervals_from_density(
         self,
@@ -84,10 +94,18 @@ class CTI(Calibrator):
             threshold.isposinf(), math.inf
         )
 
+    def _ceiling(self, law: Law) -> Tensor:
+        """A cap on each row's origin, from few points. It seldom binds, yet settles most rows' membership."""
+        errors = (1.5 if law.stratified else 3) * math.sqrt(self.aim * (1 - self.aim) / _GLIMPSE)
+        rank = math.ceil((self.aim + errors) * _GLIMPSE)
+        # On whole numbers a cap would bind often, and make scores tie.
+        if not self.per_row or law.discrete or rank >= _GLIMPSE:
+            return torch.full_like(_heights(law, 1)[:, 0], 1e31)
+        return torch.cat([_heights(part, _GLIMPSE)[:, rank] for _, part in law.blocks(_GLIMPSE)])
+
     def _levels(self, law: Law) -> tuple[Tensor, Tensor]:
         """The log-density from which each row's score is measured, and one that its set always includes."""
-        d = law.event_shape[0]
-        count = 16 if not self.per_row else 128 if d == 1 else 256 if d < 4 else 512
+        count = 256 if self.per_row else 16
         rarer = min(self.aim, 1 - self.aim) if self.per_row else 1 - self.aim
         count = max(count, min(4096, 2 ** math.ceil(math.log2(4 / rarer))))
         count = count if law.stratified or not self.per_row else max(count, law.resolution)
@@ -95,11 +113,16 @@ class CTI(Calibrator):
         weights = _kernel(count, self.aim).lerp(torch.tensor(1 / count).double(), 0.05 * law.discrete)
         origins, tops = [], []
         for _, part in law.blocks(count):
-            log_p = part.log_prob(part.points(count)).T.sort().values.double().clamp(-1e30, 1e30)
+            log_p = _heights(part, count)
             origins.append(log_p @ weights.to(log_p) if self.per_row else 0 * log_p[:, 0])
             # Not the very highest, which may leave a set with no volume.
             tops.append(log_p[:, -1 - max(1, int(count * min(0.02, (1 - self.aim) / 4)))])
         return torch.cat(origins), torch.cat(tops)
+
+
+def _heights(law: Law, count: int) -> Tensor:
+    """The log-densities of each row's own points, ascending: (n, count)."""
+    return law.log_prob(law.points(count)).T.contiguous().sort().values.double().clamp(-1e30, 1e30)
 
 
 def _kernel(count: int, level: float) -> Tensor:

@@ -31,6 +31,8 @@ class Law(Distribution):
         discrete: Whether the targets are whole numbers.
         sliceable: Whether `law[rows]` works.
         stratified: Whether `points` are spread more evenly than random draws, so that fewer suffice.
+        costly: Whether each density takes a network's pass, so that sets are measured with fewer points.
+        bulk: How many times the usual memory a point takes, so that blocks are that much smaller.
         resolution: How many points stand in for a missing closed form.
     """
 
@@ -39,6 +41,8 @@ class Law(Distribution):
     discrete: bool = False
     sliceable: bool = True
     stratified: bool = True
+    costly: bool = False
+    bulk: int = 1
     resolution: int = 1024
 
     def __init__(self, n: int, d: int) -> None:
@@ -58,7 +62,7 @@ class Law(Distribution):
 
     def blocks(self, per_row: int) -> Iterator[tuple[slice, Self]]:
         """Runs of rows, with their laws, small enough to evaluate `per_row` points of each at once."""
-        n, step = self.batch_shape[0], max(1, EVALUATIONS // max(1, per_row))
+        n, step = self.batch_shape[0], max(1, EVALUATIONS // max(1, per_row * self.bulk))
         if n <= step or not self.sliceable:
             yield slice(None), self
         else:
@@ -113,7 +117,8 @@ class Law(Distribution):
     def broadcast(self, value: Any) -> Tensor:
         """A value, expanded to (..., n, d)."""
         value = value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
-        return value.expand(torch.broadcast_shapes(value.shape, self.batch_shape + self.event_shape))
+        shape = self.batch_shape + self.event_shape
+        return value if value.shape[-2:] == shape else value.expand(np.broadcast_shapes(value.shape, shape))
 
     def _from_points(self, summary: Callable[[Tensor], Tensor]) -> Tensor:
         return torch.cat([summary(part.points(self.resolution)) for _, part in self.blocks(self.resolution)])
@@ -121,7 +126,8 @@ class Law(Distribution):
     def _by_blocks(self, value: Tensor, cost: int, work: Callable[[Self, Tensor], Tensor]) -> Tensor:
         value = self.broadcast(value)
         blocks = self.blocks(max(cost, value.shape[:-2].numel()))
-        return torch.cat([work(part, value[..., rows, :]) for rows, part in blocks], -2)
+        each = [work(part, value[..., rows, :]) for rows, part in blocks]
+        return torch.cat(each, -2) if len(each) > 1 else each[0]
 
 
 @cache

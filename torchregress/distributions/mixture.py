@@ -12,13 +12,23 @@ from torch.distributions import Categorical, Chi2
 from torchregress import quasi
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.distributions.law import Law, gauss_hermite
-from torchregress.ellipsoids import invert, log_det, mahalanobis, transform
+from torchregress.ellipsoids import choose, invert, log_det, mahalanobis, over_components, place, squared_norm
 
 
 def mixture_log_prob(y: Tensor, log_weights: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
     """log Σₖ wₖ N(y; μₖ, (LₖᵀLₖ)⁻¹) for y (..., d), with the components on the parameters' next axis."""
-    each = torch.add(log_weights + log_det(factors), mahalanobis(y, centres, factors), alpha=-0.5)
-    return each.logsumexp(-1) - y.shape[-1] / 2 * math.log(2 * math.pi)
+    each = mahalanobis(y, centres, factors).mul_(-0.5).add_(log_weights + log_det(factors))
+    return over_components(_logsumexp_, each) - y.shape[-1] / 2 * math.log(2 * math.pi)
+
+
+def _logsumexp_(values: Tensor, axis: int) -> Tensor:
+    """Several times quicker than torch's, since it works in place and never meets subnormal numbers."""
+    top = values.detach().amax(axis, keepdim=True).clamp(min=torch.finfo(values.dtype).min)
+    return _exp_(values.sub_(top)).sum(axis, keepdim=True).log() + top
+
+
+def _exp_(values: Tensor) -> Tensor:
+    return values.clamp_(min=-60).mul_(math.log2(math.e)).exp2_()
 
 
 @cache
@@ -51,6 +61,7 @@ class GaussianMixture(Law):
 
     def __init__(self, logits: Tensor, centres: Tensor, factors: Tensor) -> None:
         self.log_weights, self.centres, self.factors = logits.log_softmax(-1), centres, factors
+        self.bulk = max(1, centres.shape[1:].numel() // 64)
         super().__init__(len(centres), centres.shape[-1])
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
@@ -68,7 +79,7 @@ class GaussianMixture(Law):
     @cached_property
     def scales(self) -> Tensor:
         """The components' marginal standard deviations, (n, K, d)."""
-        return self.roots.square().sum(-1).sqrt()
+        return squared_norm(self.roots).sqrt()
 
     @property
     def mean(self) -> Tensor:
@@ -86,11 +97,11 @@ class GaussianMixture(Law):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self.broadcast(value).to(self.centres)
-        if value.shape[:-2].numel() < 16:
-            log_prob = mixture_log_prob(value, self.log_weights, self.centres, self.factors)
-        else:
-            log_prob = self._by_blocks(value, 1, GaussianMixture._log_prob_of_many)[..., 0]
-        return log_prob.masked_fill(value.isinf().any(-1), -math.inf)
+        log_prob = self._by_blocks(value, 1, GaussianMixture._log_prob)[..., 0]
+        # An infinite value may have given NaN.
+        return (
+            log_prob if log_prob.sum().isfinite() else log_prob.masked_fill(value.isinf().any(-1), -math.inf)
+        )
 
     def cdf(self, value: Tensor) -> Tensor:
         centres, slopes, weights = self._marginals
@@ -98,6 +109,20 @@ class GaussianMixture(Law):
         limit = 9 if centres.dtype == torch.float32 else 26
         tails = (centres - value.to(centres).unsqueeze(-1)).mul_(slopes).clamp_(max=limit).erfc_()
         return tails.mul_(weights).sum(-1).clamp(max=1).masked_fill(value.to(centres).isneginf(), 0)
+
+    def guess(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        """A few Newton steps on Φ⁻¹(CDF), which leave the slower, guarded search little to do."""
+        centres, slopes, weights = self._marginals
+        mean = 2 * (weights * centres).sum(-1)
+        spread = (weights * (slopes.pow(-2) + 2 * (centres - mean[..., None]).square())).sum(-1).sqrt()
+        target, heights = torch.special.ndtri(level.to(mean)), weights * slopes * math.sqrt(8)
+        y = mean + spread * target
+        for reach in (1, 0.5, 0.25, 0.125):
+            gaps = (centres - y.unsqueeze(-1)).mul_(slopes).clamp_(-6, 6)
+            z = torch.special.ndtri(gaps.erfc().mul_(weights).sum(-1).clamp(1e-30, 1 - 1e-7))
+            scale = (-z.square() / 2).exp() / _exp_(gaps.square_().neg_()).mul_(heights).sum(-1)
+            y = y + ((target - z) * scale).clamp(-reach * spread, reach * spread)
+        return y, scale.clamp(spread / 100, 4 * spread)
 
     def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         nodes, weights = (a.to(self.centres) for a in gauss_hermite())
@@ -114,13 +139,12 @@ class GaussianMixture(Law):
         count = math.prod(sample_shape)
         chosen = Categorical(logits=self.log_weights, validate_args=False).sample((count,))
         noise = torch.randn(*chosen.shape, *self.event_shape).to(self.centres)
-        return self._place(chosen, noise).reshape(self._extended_shape(torch.Size(sample_shape))).detach()
+        drawn = place(self.centres, self.roots, chosen, noise).detach().contiguous()
+        return drawn.view(self._extended_shape(torch.Size(sample_shape)))
 
     def points(self, count: int) -> Tensor:
         unit, noise = (a.to(self.centres) for a in shells(count, self.event_shape[0]))
-        edges = self.weights.cumsum(-1)[:, :-1].contiguous()
-        chosen = torch.searchsorted(edges, unit.expand(len(edges), -1).contiguous()).T
-        return self._place(chosen, noise[:, None])
+        return place(self.centres, self.roots, choose(self.weights, unit[:, None]), noise[:, None])
 
     @cached_property
     def _marginals(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,19 +152,5 @@ class GaussianMixture(Law):
         slopes = math.sqrt(0.5) / self.scales
         return self.centres.mT.contiguous(), slopes.mT.contiguous(), self.weights[:, None] / 2
 
-    def _log_prob_of_many(self, value: Tensor) -> Tensor:
-        """One matrix product whitens a row's points for all its components: (..., n, d) to (..., n, 1)."""
-        (n, K, d), mean = self.centres.shape, self.mean
-        factors = self.factors * math.sqrt(0.5)
-        offsets = transform(factors, mean[:, None] - self.centres).transpose(1, 2).reshape(n, d * K, 1)
-        points = (value - mean).reshape(value.shape[:-2].numel(), n, d).permute(1, 2, 0).contiguous()
-        white = torch.baddbmm(offsets, factors.transpose(1, 2).reshape(n, d * K, d), points).square_()
-        squares = white if d == 1 else white.unflatten(1, (d, K)).sum(1)
-        each = (self.log_weights + log_det(self.factors))[..., None] - squares
-        top = each.detach().amax(1).clamp(min=torch.finfo(each.dtype).min)
-        total = each.sub_(top[:, None]).clamp_(min=-60).exp_().sum(1).log() + top
-        return (total - d / 2 * math.log(2 * math.pi)).T.reshape(*value.shape[:-1], 1)
-
-    def _place(self, chosen: Tensor, noise: Tensor) -> Tensor:
-        rows = torch.arange(len(self.centres), device=chosen.device)
-        return self.centres[rows, chosen] + transform(self.roots[rows, chosen], noise)
+    def _log_prob(self, value: Tensor) -> Tensor:
+        return mixture_log_prob(value, self.log_weights, self.centres, self.factors)[..., None]

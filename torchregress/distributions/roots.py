@@ -25,7 +25,7 @@ def invert_cdf(law: "Law", level: Tensor) -> Tensor:
     if law.discrete:
         state = {"y": start.round(), "below": low - 1, "above": high, "step": (scale / 4).ceil()}
     else:
-        state = _start_secant(start, scale, low, high)
+        state = _start_secant(start, scale, low, high) | {"target": torch.special.ndtri(like)}
         if low.isfinite().any():
             done |= low.isfinite() & (law.cdf(torch.as_tensor(law.low).to(like).nan_to_num(neginf=0)) >= like)
     state |= {"level": like, "done": done}
@@ -85,7 +85,7 @@ def _secant(law: "Law", s: State) -> State:
     """A secant step on Φ⁻¹(CDF), which is nearly straight, or a bisection where that stalls."""
     share, v, level = law.cdf(s["y"]), s["v"], s["level"]
     eps, share = torch.finfo(share.dtype).eps, share.double()
-    error = torch.special.ndtri(share.clamp(1e-300, 1 - 1e-16)) - torch.special.ndtri(level)
+    error = torch.special.ndtri(share.clamp(1e-300, 1 - 1e-16)) - s["target"]
     short = share < level
     below, above = v.where(short, s["below"]), s["above"].where(short, v)
     slope = s["slope"].where(s["move"].isinf(), (error - s["error"]) / s["move"])

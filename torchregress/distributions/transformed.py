@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchregress.distributions.law import Law
+from torchregress.ellipsoids import total
 from torchregress.units import Units
 
 
@@ -31,6 +32,7 @@ class Transformed(Law):
             units.decode(torch.as_tensor(end).to(units.centre)) for end in (base.low, base.high)
         )
         self.discrete, self.sliceable, self.stratified = base.discrete, base.sliceable, base.stratified
+        self.costly, self.bulk = base.costly, base.bulk
         super().__init__(base.batch_shape[0], base.event_shape[0])
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
@@ -68,11 +70,13 @@ class Transformed(Law):
         log_prob = self.base.log_prob(z).double()
         if self.discrete:
             return log_prob
+        ends = torch.as_tensor(self.base.low).to(z)
+        if self.units.affine and ends.isinf().all():
+            return log_prob - self.units.spread.log().sum()
         slope = self.units.log_slope(z).nan_to_num(posinf=0)
-        if (edge := (z == self.base.low) & z.isfinite()).any():
-            ends = torch.as_tensor(self.base.low).to(z).nan_to_num(neginf=0)
-            slope = slope.masked_fill(edge & (self.base.cdf(ends) > 0), 0)
-        return log_prob - slope.sum(-1)
+        if ends.isfinite().any() and (edge := (z == ends) & z.isfinite()).any():
+            slope = slope.masked_fill(edge & (self.base.cdf(ends.nan_to_num(neginf=0)) > 0), 0)
+        return log_prob - total(slope)
 
     def cdf(self, value: Tensor) -> Tensor:
         return self.base.cdf(self.units.encode(self.broadcast(value))).double()

@@ -1,19 +1,24 @@
 """Measuring a level set of several targets, from weighted points that fill it."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from torchregress import quasi
 from torchregress.distributions.law import Law, covariance
-from torchregress.distributions.mixture import shells
+from torchregress.distributions.mixture import mixture_log_prob, shells
+from torchregress.ellipsoids import invert, total
 from torchregress.errors import InputError
 
 
 def cloud_size(law: Law) -> int:
     """How many points measure a set. Their weights grow more uneven with the dimension."""
-    return 4096 if law.event_shape[0] == 2 else 8192
+    d = law.event_shape[0]
+    if law.costly:
+        return 1024 if d < 4 else 2048
+    return 4096 if d == 2 else 8192
 
 
 class Cloud:
@@ -31,14 +36,24 @@ class Cloud:
         if not law.discrete:
             points, log_p, proposal = self._widen(points, log_p)
         self.points, self.log_p = points, log_p
-        # Atoms at the ends of the support have mass but no volume.
-        counts = law.discrete | ((points > law.low) & (points < law.high)).all(-1)
         self.inside = (log_p >= level) & (log_p > -math.inf)
-        self.log_share = (-proposal - math.log(len(points))).where(self.inside & counts, -math.inf)
-        self.empty = ~self.inside.any(0)
+        self.log_share = (-proposal - math.log(len(points))).where(self.inside, -math.inf)
+        if (
+            not law.discrete
+            and torch.as_tensor(law.low).isfinite().any() | torch.as_tensor(law.high).isfinite().any()
+        ):
+            # Atoms at the ends of the support have mass but no volume.
+            self.log_share.masked_fill_(total((points <= law.low) | (points >= law.high)) > 0, -math.inf)
+
+    @cached_property
+    def empty(self) -> Tensor:
+        return ~self.inside.any(0)
+
+    @cached_property
+    def weights(self) -> Tensor:
         # A set too small for any point is known by the densest of them.
-        known = self.inside | (self.empty & (log_p == log_p.amax(0)))
-        self.weights = self.log_share.clamp(min=-1e30).where(known, -math.inf).softmax(0)
+        known = self.inside | (self.empty & (self.log_p == self.log_p.amax(0)))
+        return self.log_share.clamp(min=-1e30).where(known, -math.inf).softmax(0)
 
     def log_volume(self) -> Tensor:
         return self.log_share.logsumexp(0)
@@ -99,17 +114,14 @@ class Cloud:
         excess = (log_p.nan_to_num(0, 0, 0).mean(0) - self.level).nan_to_num(0, 0, 0).clamp(min=0)
         stretch = ((self.d + 2 * excess) / (self.d + 1)).sqrt()
         root = torch.linalg.cholesky_ex(matrix).L * stretch[:, None, None]
-        gaussian = torch.distributions.MultivariateNormal(mean, scale_tril=root, validate_args=False)
         # The next stretch of the sequence, so that its errors do not repeat those of the law's points.
         noise = shells(2 * len(points), self.d)[1][len(points) :]
-        extra = mean + torch.einsum("nij,sj->sni", root, noise.to(root))
-        points = torch.cat([points, extra.to(points)])
-        log_p = torch.cat([log_p, self.law.log_prob(points[len(log_p) :])])
-        return (
-            points,
-            log_p,
-            torch.logaddexp(log_p, gaussian.log_prob(points.double()).to(log_p)) - math.log(2),
-        )
+        extra = mean[..., None] + root @ noise.T.to(root)
+        # With the points last in memory, as a mixture leaves its own, a CPU vectorises along them.
+        points = torch.cat([points.permute(2, 1, 0), extra.transpose(0, 1).to(points)], -1).permute(2, 1, 0)
+        log_p = torch.cat([log_p.T, self.law.log_prob(points[len(log_p) :]).T], -1).T
+        wide = mixture_log_prob(points.double(), 0 * mean[:, :1], mean[:, None], invert(root)[:, None])
+        return points, log_p, torch.logaddexp(log_p, wide.to(log_p)) - math.log(2)
 
     def _resample(self, uniform: Tensor) -> Tensor:
         edges = self.weights.T.cumsum(-1).contiguous()

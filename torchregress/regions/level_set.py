@@ -26,6 +26,8 @@ class LevelSet(Region):
     Args:
         law: The law of n rows.
         level: Each row's log-density at the boundary, (n,). At -∞ the set is the whole support.
+        refine: Maps the law of some rows, and their index, to costly levels, which replace `level` where they
+            are lower. Membership then needs them only in rows that have a point below `level`.
 
     Example:
         >>> from torchregress.distributions import as_law
@@ -34,15 +36,24 @@ class LevelSet(Region):
         tensor([2.])
     """
 
-    def __init__(self, law: Law, level: Tensor) -> None:
-        self.law, self.level = law, level
+    def __init__(self, law: Law, level: Tensor, refine: Callable[[Law, Any], Tensor] | None = None) -> None:
+        self.law, self._ceiling, self._refine = law, level, refine
         self.whole, self.single = level.isneginf(), law.event_shape[0] == 1
+
+    @cached_property
+    @torch.no_grad()
+    def level(self) -> Tensor:
+        """Each row's log-density at the boundary, (n,)."""
+        return (
+            self._ceiling
+            if self._refine is None
+            else self._ceiling.minimum(self._refine(self.law, slice(None)))
+        )
 
     @torch.no_grad()
     def contains(self, y: Any) -> Tensor:
-        y = as_points(y, self.law.batch_shape + self.law.event_shape, self.level.device)
-        blocks = self.law.blocks(y.shape[:-2].numel())
-        dense = torch.cat([part.log_prob(y[..., rows, :]) >= self.level[rows] for rows, part in blocks], -1)
+        y = as_points(y, self.law.batch_shape + self.law.event_shape, self._ceiling.device)
+        dense = torch.cat(self._dense(y), -1)
         return dense & ((y >= self.law.low) & (y <= self.law.high)).all(-1)
 
     def log_volume(self) -> Tensor:
@@ -73,6 +84,23 @@ class LevelSet(Region):
         corners = self._confine(lower, upper, self.whole[:, None, None])
         centre, lower, upper = (part.masked_fill(rest, math.nan) for part in (centre, *corners))
         return centre, lower, upper
+
+    def _dense(self, y: Tensor) -> list[Tensor]:
+        count, found = y.shape[:-2].numel(), []
+        lazy = count == 1 and self._refine and self.law.sliceable and "level" not in vars(self)
+        for rows, part in self.law.blocks(count):
+            log_p = part.log_prob(y[..., rows, :])
+            found.append(log_p >= (self._enough(part, rows, log_p.flatten()) if lazy else self.level[rows]))
+        return found
+
+    def _enough(self, part: Law, rows: slice, log_p: Tensor) -> Tensor:
+        """Levels that decide these log-densities as the true ones would."""
+        assert self._refine is not None
+        level = self._ceiling[rows]
+        if not len(unsure := (log_p < level).nonzero()[:, 0]):
+            return level
+        refined = self._refine(part[unsure], unsure + (rows.start or 0))
+        return level.index_put((unsure,), level[unsure].minimum(refined))
 
     @cached_property
     @torch.no_grad()

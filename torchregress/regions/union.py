@@ -2,13 +2,24 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchregress import quasi
-from torchregress.ellipsoids import invert, log_ball_volume, log_det, mahalanobis, transform
+from torchregress.ellipsoids import (
+    choose,
+    invert,
+    log_ball_volume,
+    log_det,
+    mahalanobis,
+    over_components,
+    place,
+    total,
+    transform,
+)
 from torchregress.errors import InputError
 from torchregress.regions.base import Region
 from torchregress.units import Units
@@ -68,8 +79,8 @@ class Union(Region):
             return (upper - lower).nansum((1, 2)).log()
         points = 1 if self.K == 1 and self.units.affine else points
         shares = torch.cat([part._fixed(points)[1].logsumexp(0) for _, part in self._split(points)])
-        total = self._log_volumes().logsumexp(-1) + shares - torch.tensor(points).log()
-        return total.masked_fill(self.unbounded, torch.inf)
+        volume = self._log_volumes().logsumexp(-1) + shares - torch.tensor(points).log()
+        return volume.masked_fill(self.unbounded, torch.inf)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         lower, upper = self._corners()
@@ -101,22 +112,21 @@ class Union(Region):
         return mahalanobis(z, self.centres, self.factors)
 
     def _count(self, z: Tensor) -> Tensor:
-        return (self._distances(z) <= self.radii.square()).sum(-1)
+        inside = self._distances(z).le_(self.radii.square())
+        return over_components(partial(torch.sum, keepdim=True), inside)
 
     def _roots(self) -> Tensor:
         return invert(self.factors) * self.radii[..., None, None]
 
     def _place(self, chosen: Tensor, ball: Tensor) -> Tensor:
-        rows = torch.arange(len(self.centres), device=chosen.device)
-        return self.centres[rows, chosen] + transform(self._roots()[rows, chosen], ball)
+        return place(self.centres, self._roots(), chosen, ball)
 
     def _weighted(self, unit: Tensor) -> tuple[Tensor, Tensor]:
         """From (points, n or 1, d + 2) in the unit cube to points in the ellipsoids and their log weights."""
-        edges = self._log_volumes().softmax(-1).cumsum(-1)[:, :-1].contiguous()
-        chosen = torch.searchsorted(edges, unit[..., 0].T.expand(len(edges), -1).contiguous()).T
+        chosen = choose(self._log_volumes().softmax(-1), unit[..., 0])
         direction = torch.nn.functional.normalize(torch.special.ndtri(unit[..., 2:]), dim=-1)
         z = self._place(chosen, direction * unit[..., 1:2] ** (1 / self.d))
-        return z, self.units.log_slope(z).sum(-1) - self._count(z).clamp(min=1).log()
+        return z, total(self.units.log_slope(z)) - self._count(z).clamp(min=1).log()
 
     def _fixed(self, points: int) -> tuple[Tensor, Tensor]:
         return self._weighted(quasi.uniform(points, self.d + 2).to(self.centres)[:, None])
