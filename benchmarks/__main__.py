@@ -27,7 +27,9 @@ def discover() -> dict[str, ModuleType]:
 def measure(name: str, module: ModuleType, data: Path | None, quick: bool) -> list[dict]:
     """A benchmark's rows, or none if it lacks a package or a file."""
     arguments = dict(getattr(module, "QUICK", {})) if quick else {}
-    if wanted := inspect.signature(module.run).parameters.get("data"):
+    parameters = inspect.signature(module.run).parameters
+    arguments |= {"quick": quick} if "quick" in parameters else {}
+    if wanted := parameters.get("data"):
         if data is None and wanted.default is wanted.empty:
             return skip(name, "it needs --data FOLDER")
         arguments["data"] = data

@@ -1,4 +1,4 @@
-"""One target: the default `Regressor` beside NGBoost and MAPIE, on the standard 90/10 splits of five UCI sets.
+"""One target: the default `Regressor` beside NGBoost and MAPIE, on the standard splits of five UCI sets.
 
 All three get the same training rows, in turn, on one thread, and hold out what they need from them.
   ngboost  its default Normal and trees of depth 3: up to 2000, stopped 50 after the best on a fifth of

@@ -1,7 +1,7 @@
 """What the framework itself costs. Each ratio is of CPU times, and is met if it is at most its limit.
 
 The stock Lightning set-up has a shuffling DataLoader and calls `self.log` in every step. It has the same
-network, loss, batch size, fused AdamW, schedule and clipping as ours, and no progress bar, logger or checkpoints.
+network, loss, batch size, fused AdamW, schedule and clipping as ours. Neither has a logger or checkpoints.
 A forward pass is the ensemble's outputs for rows that are already encoded. Intervals and membership start
 from NumPy arrays, and being two calls they make two such passes themselves.
 """

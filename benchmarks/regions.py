@@ -7,8 +7,8 @@ All get the same rows, in turn, on one thread, and hold out their own calibratio
 The code of the SLS paper is not a package that the benchmarks can install, so it is not among the peers.
 
 On a synthetic design, `size` is the geometric mean of the volume over the smallest possible. On a table it is
-the mean of volume^(1/d), with each column mapped to a standard normal by the quantiles of the 70% of rows that
-are fitted. Sizes are those of the fit's own calibration, so read them with `coverage`.
+the mean of volume^(1/d), with each column mapped to a standard normal by the quantiles of the 70% of rows
+that are fitted. Sizes are those of the fit's own calibration, so read them with `coverage`.
 The data folder holds multi_<name>.csv, with the two targets last. Without it, only the designs run.
 """
 

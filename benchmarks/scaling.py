@@ -19,6 +19,7 @@ from torchregress.tables import write_batches
 
 TRAIN = Path(__file__).parents[1] / "train.py"
 FEATURES = 20
+QUICK = {"jobs": 2, "job_seconds": 1, "sizes": (20_000,)}
 
 # With no validation there is no early stopping, so that every job does the same work.
 JOB = ["method=mdn", "method.K=4", "trainer.validation_fraction=0"]
@@ -63,7 +64,7 @@ def draw(n: int, rng: np.random.Generator) -> pd.DataFrame:
     return pd.DataFrame(x).add_prefix("x").assign(y=y)
 
 
-def growth(root: Path, sizes: tuple[int, int]) -> list[dict]:
+def growth(root: Path, sizes: tuple[int, ...]) -> list[dict]:
     rows: list[dict] = []
     for n in sizes:
         # A little more than n, since some rows calibrate and test.
@@ -82,12 +83,7 @@ def growth(root: Path, sizes: tuple[int, int]) -> list[dict]:
     return rows
 
 
-def run(jobs: int = 8, job_seconds: float = 30, sizes: tuple[int, int] = (100_000, 1_000_000)) -> list[dict]:
+def run(jobs: int = 8, job_seconds: float = 30, sizes: tuple[int, ...] = (100_000, 1_000_000)) -> list[dict]:
     """One row for each number of cores, then one for each size of table and way of reading it."""
     with TemporaryDirectory() as root:
         return sweep(Path(root), jobs, job_seconds) + growth(Path(root), sizes)
-
-
-if __name__ == "__main__":
-    for row in run():
-        print(row)
