@@ -108,7 +108,7 @@ def train_embedding(embedding: nn.Module, x: Tensor, theta: Tensor, options: Spe
         loss: Loss = build_loss(spec, size, d)
         network = nn.Sequential(embedding, MLP(size, loss.n_outputs(d), d, depth=1))
         module = RegressionModule(network, loss)
-        steps, batch_size = budget(len(x))[:2]
+        steps, batch_size, _ = budget(len(x))
         batches = Batches(take(rows, ~held_out), settings["batch_size"] or batch_size, spec["seed"])
         epochs = settings["max_epochs"]
         epochs = math.ceil(steps / len(batches)) if epochs is None else epochs
