@@ -116,12 +116,15 @@ def amounts(task: Task, method: str, train: np.ndarray) -> dict[str, float]:
 
     (X, y, roles), (X_test, y_test, test_roles) = task.parts(train), task.parts(~train)
     design, family = sm.add_constant(task.design(train)), sm.families.Tweedie(var_power=POWER)
-    peer = sm.GLM(y, design[train], family, **roles).fit().predict(design[~train], **test_roles)
+    fitted = sm.GLM(y, design[train], family, **roles).fit()
+    peer = fitted.predict(design[~train], **test_roles)
     model = Regressor(method, options={"method.p": POWER}).fit(X, y, **roles)
     ours = model.predict(X_test, **test_roles)
     return {
         "ours": mean_tweedie_deviance(y_test, ours, power=POWER),
         "peer": mean_tweedie_deviance(y_test, peer, power=POWER),
+        # Matching the total costs deviance, which this charges the peer too.
+        "peer_matching_total": mean_tweedie_deviance(y_test, peer * y.sum() / fitted.mu.sum(), power=POWER),
         "total_ratio": ours.sum() / y_test.sum(),
         "peer_total_ratio": peer.sum() / y_test.sum(),
     }

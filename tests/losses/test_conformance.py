@@ -59,6 +59,8 @@ def bare(cls, n=6, d=2, reduction="mean"):
     y_pred, y = torch.randn(n, loss.n_outputs(d)), targets(loss, torch.ones(n, d))
     if isinstance(loss, losses.LDSLoss | losses.DensityWeightedLoss):
         loss.start({"x": torch.randn(n, 1), "y": y})
+    if cls is losses.SIMEXLoss:
+        y_pred = y_pred[:, :d].contiguous()
     if cls is losses.MultivariateGaussianLoss:
         call = lambda y_pred, y, **rest: loss(y_pred, y, torch.eye(d) + 0.5, **rest)  # noqa: E731
     if cls is losses.PropensityWeightedLoss:
