@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 
-from torchregress.calibration import CTI
+from torchregress.calibration import CTI, JointBox
 from torchregress.distributions import GaussianMixture, law
+from torchregress.distributions.deferred import Deferred
 from torchregress.ellipsoids import PrecisionFactor, invert, mahalanobis, place
 
 sizes = st.sampled_from([1, 3, 9, 40, 130])
@@ -65,3 +66,25 @@ def test_each_row_of_a_mixture_has_its_coverage(d):
     region = CTI(per_row=True).calibrate(many, many.sample()).predict_region(rows)
     coverage = region.contains(rows.sample((10_000,))).double().mean(0)
     assert (coverage - 0.9).abs().quantile(0.9) < 0.02
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_a_deferred_law_answers_as_the_whole_one(d, monkeypatch):
+    monkeypatch.setattr(law, "EVALUATIONS", 1024)
+    whole, sizes = mixture(23, 2, d), []
+
+    def predict(inputs):
+        sizes.append(len(inputs["row"]))
+        return whole[inputs["row"]]
+
+    y = whole.sample()
+    box, level_set = (each.calibrate(whole, y) for each in (JointBox(0.2), CTI(0.2, per_row=True)))
+
+    def answers(rows):
+        region = level_set.predict_region(rows)
+        moments = rows.mean, rows.variance, rows.covariance, rows.mode, rows.expect(torch.cos)
+        values = rows.log_prob(y), rows.cdf(y), rows.points(4), torch.tensor(rows.sample((2,)).shape)
+        return *moments, *values, *box.predict_interval(rows), region.contains(y), region.log_volume()
+
+    torch.testing.assert_close(answers(Deferred(predict, {"row": torch.arange(23)}, 10)), answers(whole))
+    assert max(sizes) == 10
