@@ -1,11 +1,12 @@
 """Regression calibration and SIMEX as methods, which read each row's errors from `x_error`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchregress.losses.attenuation import RegressionCalibration, Sigma, extrapolation, shrunk
+from torchregress.losses.attenuation import RegressionCalibration, extrapolation, shrunk
 from torchregress.losses.base import Batch, average, least_squares
 from torchregress.losses.noisy_inputs import FunctionalEIVLoss, Network, require_errors
 from torchregress.losses.point import MSELoss
@@ -31,15 +32,8 @@ class RegressionCalibrationLoss(FunctionalEIVLoss):
     x_mean: Tensor
     x_covariance: Tensor
 
-    def __init__(
-        self,
-        model: Network | None = None,
-        sigma_x: Sigma | None = None,
-        sigma_y: Sigma | None = None,
-        jitter: float = 1e-6,
-        reduction: str = "mean",
-    ) -> None:
-        super().__init__(model, sigma_x, sigma_y, jitter, reduction)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         for name in ("x_mean", "x_covariance"):
             self.register_buffer(name, torch.zeros(0))
 
