@@ -58,7 +58,10 @@ class Model(Predictor):
     @property
     def has_intervals(self) -> bool:
         """False for an uncalibrated model that predicts neither a law nor quantiles around its coverage."""
-        levels, (first, last) = getattr(self.loss, "levels", ()), box_levels(self.coverage, len(self.targets))
+        levels, (first, last) = (
+            getattr(self.loss, "levels", [0.5]),
+            box_levels(self.coverage, len(self.targets)),
+        )
         spanned = "quantiles" in self.spec["method"] and levels[0] <= first and last <= levels[-1]
         return self.calibrated or has_law(self.loss) or spanned
 
