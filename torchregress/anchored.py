@@ -85,12 +85,11 @@ class WindowLoss(SLSLoss):
 
     Args:
         K: The number of components of each member.
-        p: Unused.
     """
 
     frontier: AnchoredFrontier
 
-    def __init__(self, d: int, K: int, p: int, tau: float, units: Units) -> None:
+    def __init__(self, d: int, K: int, tau: float, units: Units) -> None:
         frontier, features = AnchoredFrontier(d, K, units), d + 2
         super().__init__(
             d, K * sum(frontier.sizes) + features, tau=tau, error_init=0.2, hidden_dim=1, frontier=frontier
@@ -98,7 +97,7 @@ class WindowLoss(SLSLoss):
         self.quantile_net = QuantileNetwork(features, 16, tuple(self.quantile_net.log_start.exp().tolist()))
         self.squared_radius = chi2_quantile(d, tau)
 
-    def context(self, law: GaussianMixture, x: Tensor) -> Tensor:
+    def context(self, law: GaussianMixture) -> Tensor:
         """Lists each row's ellipsoids, scaled so that the law puts about τ of its mass at G ≤ χ²_d(τ)."""
         pooled = self._tilted(law)
         merged = merge_members(pooled, self.frontier.K)
@@ -120,7 +119,7 @@ class WindowLoss(SLSLoss):
         clues = torch.stack(torch.broadcast_tensors(ahead, behind, least, size, weight), -1)
 
         shapes = merged.factors / size.unsqueeze(-1), merged.roots * size.unsqueeze(-1)
-        listed = torch.cat([centres, *(part.flatten(-2) for part in (*shapes, clues)), alive.to(x)], -1)
+        listed = torch.cat([centres, *(part.flatten(-2) for part in (*shapes, clues)), alive.to(centres)], -1)
         overlap = ((weight * part).sum(1).mean(-1, keepdim=True) for part in (least, ahead + behind))
         return torch.cat([listed.flatten(1), law.stddev.log(), *overlap], -1)
 
@@ -156,15 +155,12 @@ class WindowLoss(SLSLoss):
         return distances.new_zeros(())
 
     def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Each row's share of the mean log-volume after a calibration on these very rows."""
-        score = self.evaluate_frontier(batch["y"], outputs)[0] / self.quantile_net(outputs)[..., 1]
-        excess = self.d / 2 * (score + 1e-12).log()
-        # Averaging the quantiles around τ steadies the estimate, and the clamped scores carry its error.
-        half = min(self.tau, 1 - self.tau) / 2
-        quantiles = excess.quantile(torch.linspace(self.tau - half, self.tau + half, 11).to(excess))
-        influence = excess.clamp(quantiles[0], quantiles[-1]) / (2 * half)
-        log_volume = self.region(outputs).in_units(self.frontier.units).log_volume(points=128).to(excess)
-        return log_volume + quantiles.mean() + influence - influence.mean()
+        """Each row's log-volume after a calibration on these very rows."""
+        scores = self.evaluate_frontier(batch["y"], outputs)[0] / self.quantile_net(outputs)[..., 1]
+        # The mean of the quantiles around τ is steadier than the one at τ.
+        half = min(self.tau, 1 - self.tau) / 5
+        scale = scores.quantile(torch.linspace(self.tau - half, self.tau + half, 9).to(scores)).mean()
+        return self.region(outputs, scale).in_units(self.frontier.units).log_volume(points=128).to(scores)
 
     def _tilted(self, law: GaussianMixture) -> GaussianMixture:
         """The shape of the density in the user's units, to first order in the log slope."""

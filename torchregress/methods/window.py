@@ -28,7 +28,7 @@ def fit_window(model: Model, data: RegressionDataModule, train: Train) -> dict[s
 
     # Only the end is judged: volumes are so noisy that the best of several epochs would be the luckiest.
     best = BestWeights(validation, epochs, separately=False, errors=0, first=epochs - 1)
-    module = RegressionModule(nn.Identity(), window, optimizer=partial(ADAMW, lr=5e-3))
+    module = RegressionModule(nn.Identity(), window, optimizer=partial(ADAMW, lr=7e-3))
     train("window", module, batches, epochs, [best] if len(validation["x"]) else [])
     return {"window_kept": not best.weights or int(best.best_epoch) >= 0}
 
@@ -38,4 +38,4 @@ def _contexts(model: Model, rows: Batch) -> Batch:
         return rows
     outputs = model.outputs(rows)
     draws = model.loss.predict(outputs).sample((32,)).transpose(0, 1)  # type: ignore[union-attr]
-    return {"x": model.context(rows, outputs), "y": rows["y"], "draws": draws, "share": rows["share"][:, :1]}
+    return {"x": model.context(outputs), "y": rows["y"], "draws": draws, "share": rows["share"][:, :1]}

@@ -35,8 +35,7 @@ class Model(Predictor):
         method, region, alpha = spec["method"], region_config(spec), 1 - spec["coverage"]
         self.window: WindowLoss | None = None
         if region["name"] == "SLSConformal":
-            sizes = len(self.targets), method["K"], self.encoder.n_outputs
-            self.window = WindowLoss(*sizes, spec["coverage"], self.units)
+            self.window = WindowLoss(len(self.targets), method["K"], spec["coverage"], self.units)
         known = {"alpha": alpha, "sls_loss": self.window}
         self.region_calibrator = construct("calibration", Calibrator.registry, region, known)
         self.joint_box = None if isinstance(self.region_calibrator, Band) else JointBox(alpha)
@@ -108,7 +107,7 @@ class Model(Predictor):
                 "This model has no calibration, so no regions. Calibrate it on held-out rows first."
             )
         calibrator, batch = self.region_calibrator, self.inputs(rows)
-        basis = self._basis(calibrator, batch, self.outputs(batch))
+        basis = self._basis(calibrator, batch)
         region = calibrator.predict_region(basis, weights=shift_weights, **self._row_facts(rows, batch))
         region = region.in_units(self.units) if self._scores_in_training_units(calibrator) else region
         return closed(region, self.units.range)
@@ -124,7 +123,7 @@ class Model(Predictor):
             own = self.quantiles(rows, box_levels(self.coverage, len(self.targets)))
             return self.units.range.close(own[:, 0], own[:, 1])
         calibrator, batch = self.box_calibrator, self.inputs(rows)
-        basis = self._basis(calibrator, batch, self.outputs(batch))
+        basis = self._basis(calibrator, batch)
         ends = calibrator.predict_interval(basis, weights=shift_weights, **self._row_facts(rows, batch))
         return self.units.range.close(*ends)
 
@@ -134,13 +133,11 @@ class Model(Predictor):
         return self.box_calibrator.unbounded_share(len(rows), weights=shift_weights, **context)
 
     @torch.no_grad()
-    def context(self, batch: Batch, outputs: Tensor) -> Tensor:
+    def context(self, outputs: Tensor) -> Tensor:
         """What the SLS frontier reads, (n, context_dim)."""
         assert self.window is not None
-        pieces = zip(outputs.split(ROWS_AT_ONCE, 1), batch["x"].split(ROWS_AT_ONCE), strict=True)
-        return torch.cat(
-            [self.window.context(cast(GaussianMixture, self.loss.predict(part)), x) for part, x in pieces]
-        )
+        laws = (cast(GaussianMixture, self.loss.predict(part)) for part in outputs.split(ROWS_AT_ONCE, 1))
+        return torch.cat([self.window.context(law) for law in laws])
 
     def _recalibrate(self, rows: Rows) -> Rows:
         """Correct the law, once, on half of the rows. The others are returned, still fit for a guarantee."""
@@ -153,15 +150,15 @@ class Model(Predictor):
 
     def _calibrate(self, rows: Rows, coverage: float, shift: Spec) -> None:
         batch, y = self.inputs(rows), torch.tensor(rows.y, device=self.device)
-        outputs, given = self.outputs(batch), self._row_facts(rows, batch) | shift
+        given = self._row_facts(rows, batch) | shift
         y = self.units.range.stand_in(y)
         if "lower" in rows.extras:
             lower, upper = (y.new_tensor(rows.extras[end]) for end in ("lower", "upper"))
             given |= {"lower": y.where(lower == upper, lower), "upper": y.where(lower == upper, upper)}
         for calibrator in filter(None, (self.joint_box, self.region_calibrator)):
             calibrator.alpha = 1 - coverage
-            target = self.units.encode(y).to(outputs) if self._scores_in_training_units(calibrator) else y
-            calibrator.calibrate(self._basis(calibrator, batch, outputs), target, **given)
+            target = self.units.encode(y).to(batch["x"]) if self._scores_in_training_units(calibrator) else y
+            calibrator.calibrate(self._basis(calibrator, batch), target, **given)
 
     def _scores_in_training_units(self, calibrator: Calibrator) -> bool:
         """Ellipsoids stay inside a declared range only if they are drawn before the map into it."""
@@ -169,11 +166,13 @@ class Model(Predictor):
             return bool(self.units.range.opened)
         return self.window is not None and calibrator is self.region_calibrator
 
-    def _basis(self, calibrator: Calibrator, batch: Batch, outputs: Tensor) -> Any:
+    def _basis(self, calibrator: Calibrator, batch: Batch) -> Any:
         """What a calibrator takes as its prediction."""
         if not self._scores_in_training_units(calibrator):
-            return self._in_units(self._pooled(outputs))
-        return self._pooled(outputs) if self.window is None else self.context(batch, outputs)
+            return self._prediction(batch)
+        if self.window is None:
+            return self._pooled(self.outputs(batch))
+        return torch.cat([self.context(self.outputs(piece)) for piece in self._pieces(batch)])
 
     def _row_facts(self, rows: Rows, batch: Batch) -> dict[str, Any]:
         return {

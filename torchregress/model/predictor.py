@@ -1,5 +1,6 @@
 """The model before calibration: its predictions, in the user's units."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import pandas as pd
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torchregress.calibration import PITRecalibration, VarianceScaling
 from torchregress.distributions import Law
 from torchregress.distributions.confined import Confined
+from torchregress.distributions.deferred import Deferred
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 from torchregress.model.checks import check_roles
@@ -23,6 +25,10 @@ from torchregress.tables import Encoder, Rows
 from torchregress.units import Units
 
 ROWS_AT_ONCE = 2048
+
+_OUTPUTS_AT_ONCE = 2**20
+_OUTPUTS_HELD = 2**25
+"""Beyond this many outputs in all, a law keeps its rows' inputs and predicts in pieces."""
 
 _INPUTS = ("x", "exposure", "x_error")
 """What a prediction may depend on. Anything else is known for calibration rows but not for new ones."""
@@ -76,16 +82,15 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:
         """Each member's raw outputs, (members, n, outputs)."""
-        pieces = zip(*(value.split(ROWS_AT_ONCE) for value in batch.values()), strict=True)
-        each = [self.loss.outputs(self.backbone, dict(zip(batch, piece, strict=True))) for piece in pieces]
+        each = [self.loss.outputs(self.backbone, piece) for piece in self._pieces(batch)]
         outputs = torch.cat(each, 1).detach()
-        if broken := int(outputs.isnan().any(-1).any(0).sum()):
+        if outputs.sum().isnan() and (broken := int(outputs.isnan().any(-1).any(0).sum())):
             raise InputError(f"The network gives NaN for {broken} rows. Check them for extreme values.")
         return outputs
 
     def predict(self, rows: Rows) -> Prediction:
         """The members' pooled law, quantiles or point."""
-        return self._in_units(self._pooled(self.outputs(self.inputs(rows))))
+        return self._prediction(self.inputs(rows))
 
     def law(self, rows: Rows) -> Law:
         """The predictive distribution, which carries no guarantee."""
@@ -143,6 +148,17 @@ class Predictor(nn.Module):
         each target and level.
         """
         return coefficients(self.backbone, self.loss, self.encoder, self.units, self.targets)
+
+    def _pieces(self, batch: Batch) -> Iterator[Batch]:
+        size = min(ROWS_AT_ONCE, 1 + _OUTPUTS_AT_ONCE // self.backbone.intercepts.numel())
+        pieces = zip(*(value.split(size) for value in batch.values()), strict=True)
+        return (dict(zip(batch, piece, strict=True)) for piece in pieces)
+
+    def _prediction(self, batch: Batch) -> Prediction:
+        width = self.backbone.intercepts.numel()
+        if has_law(self.loss) and (len(batch["x"]) - 1) * width > _OUTPUTS_HELD:
+            return Deferred(self._prediction, batch, 1 + _OUTPUTS_AT_ONCE // width)
+        return self._in_units(self._pooled(self.outputs(batch)))
 
     @torch.no_grad()
     def _pooled(self, outputs: Tensor) -> Prediction:

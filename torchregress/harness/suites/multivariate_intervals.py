@@ -49,8 +49,7 @@ def run_job(spec: Spec, job: Spec) -> list[dict[str, Any]]:
 def _uncalibrated(model: Model, test: Rows) -> dict[str, tuple[Region, tuple[Tensor, Tensor]]]:
     """What one would get by trusting the fit: SLS's own threshold, or a Gaussian's marginal intervals."""
     if model.window is not None:
-        batch = model.batch(test)
-        region = model.window.region(model.context(batch, model.outputs(batch))).in_units(model.units)
+        region = model.window.region(model.context(model.outputs(model.inputs(test)))).in_units(model.units)
         return {", raw": (region, region.bounds())}
     if not model.spec["method"]["name"].endswith("gaussian"):
         return {}
