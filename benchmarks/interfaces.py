@@ -6,7 +6,7 @@ optimiser. `regressor` adds the linear start, SOAP, validation and calibration, 
 checkpoints, predictions and the report. It runs in this process: `overhead` times the imports.
 
 The second fits for about 400 steps at either size, and gives each operation's microseconds for a row, and its
-time in forward passes of the network. Where all rows would take more than a few seconds, `timed` says how
+time in forward passes of the network. Where all rows would take more than about a second, `timed` says how
 many were. `sample` draws 10 points a row. The third is the peak memory of a new process that loads the model
 and predicts intervals and membership for all the rows.
 """
@@ -22,7 +22,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
-from benchmarks.overhead import train
+from benchmarks.overhead import forward_pass, train
 from benchmarks.peers import Array, warm_up
 from benchmarks.timing import process, timed
 from torchregress import Regressor, load
@@ -35,7 +35,7 @@ from torchregress.model import Model, build_loss
 from torchregress.spec import choices, compose
 from torchregress.tables import Rows
 
-FEATURES, BATCH, STEPS, PATIENCE = 8, 128, 100, 1.5
+FEATURES, BATCH, STEPS, PATIENCE = 8, 128, 100, 1.0
 OPTIONS = {"trainer.max_epochs": STEPS // 20, "backbone.frequency": 0.3, "backbone.dropout": 0}
 QUICK = {"methods": ("mdn", "poisson"), "sizes": (1000,), "targets": (2,)}
 
@@ -109,7 +109,7 @@ def operations(model: Regressor, x: Array, y: Array) -> dict[str, Callable[[int]
 
 def patiently(work: Callable[[int], object], n: int) -> tuple[int, float]:
     """The number of rows, up to n, that about fills `PATIENCE` seconds, and their time."""
-    count = min(n, 100)
+    count = min(n, 50)
     while (taken := timed(work, count)[1]) < PATIENCE / 2 and count < n:
         count = min(n, 20 * count, int(count * PATIENCE / taken))
     return count, taken
@@ -119,7 +119,7 @@ def at_size(method: str, n: int, d: int, folder: Path) -> Iterator[dict]:
     options = OPTIONS | {"trainer.max_epochs": math.ceil(400 / max(20, n / 250))}
     model, fitting = timed(Regressor(method, options=options).fit, *draw(n, d))
     (x, y), path = draw(n, d, seed=1), folder / "model.pt"
-    _, passing = timed(model.model_.outputs, model.model_.inputs(Rows.from_arrays(x)))
+    _, passing = timed(forward_pass(model, x))
     times = {"fit": (n, fitting), "save": (n, timed(model.save, path)[1]), "load": (n, timed(load, path)[1])}
     times |= {name: patiently(work, n) for name, work in operations(model, x, y).items()}
     case = {"method": method, "rows": n, "targets": d, "K": model.facts_["K"]}

@@ -8,7 +8,7 @@ from NumPy arrays, and being two calls they make two such passes themselves.
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -87,11 +87,22 @@ def components(steps: int, rounds: int) -> Claim:
     return "SLS step, K = 8 / K = 1", *seconds(*works, rounds=rounds, calls=steps // 5), 2.5
 
 
+def forward_pass(model: Regressor, x: np.ndarray) -> Callable[[], None]:
+    """The network alone. Keeping its outputs would slow it, and so flatter what is measured against it."""
+    parts = model.model_.inputs(Rows.from_arrays(x))["x"].split(1024)
+
+    @torch.no_grad()
+    def work() -> None:
+        for part in parts:
+            model.model_.backbone(part)
+
+    return work
+
+
 def predicting(model: Regressor, name: str, x: np.ndarray, y: np.ndarray, rounds: int) -> Claim:
-    batch = model.model_.inputs(Rows.from_arrays(x))
     times = seconds(
         lambda: (model.predict_interval(x), model.predict_region(x).contains(y)),
-        lambda: model.model_.outputs(batch),
+        forward_pass(model, x),
         rounds=rounds,
     )
     return f"intervals and membership, {name}, K = {model.facts_['K']} / forward pass", *times, 3
