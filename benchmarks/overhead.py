@@ -105,7 +105,7 @@ def predicting(model: Regressor, name: str, x: np.ndarray, y: np.ndarray, rounds
         forward_pass(model, x),
         rounds=rounds,
     )
-    return f"intervals and membership, {name}, K = {model.facts_['K']} / forward pass", *times, 3
+    return f"intervals and membership, {name}, K = {model.model_.loss.K} / forward pass", *times, 3
 
 
 def commands(model: Regressor, rows: Rows, rounds: int) -> Iterator[Claim]:

@@ -67,8 +67,8 @@ def test_large_test_sets_are_counted_whole_but_examined_in_part(model, monkeypat
     )
 
 
-def test_censored_test_rows_give_bounds_on_coverage(model, tmp_path):
-    x, y = table(400, seed=1)
+def test_censored_test_rows_give_bounds_on_coverage(tmp_path):
+    model, (x, y) = fitted(method="censored_gaussian"), table(400, seed=1)
     censored = Rows.from_arrays(x, y.clip(max=32), event=y < 32)
     figures, findings = report_model(tmp_path / "report.html", model, censored)
     truth = evaluate(model, Rows.from_arrays(x, y))["coverage"]
