@@ -47,7 +47,7 @@ def write_tensors(path: str | os.PathLike[str], kind: str, content: dict[str, An
     buffer = io.BytesIO()
     torch.save(content | {"format": _FORMATS[kind], "version": FORMAT_VERSION}, buffer)
     with atomic(path) as scratch:
-        scratch.write_bytes(buffer.getbuffer())
+        scratch.write_bytes(buffer.getvalue())
 
 
 def read_tensors(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:

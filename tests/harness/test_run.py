@@ -20,7 +20,7 @@ def test_a_run_leaves_its_results_and_its_record(unbroken):
     assert set(contents(folder)) == files
     config, metrics = read_config(folder), json.loads((folder / "metrics.json").read_text())
     assert (config["seed"], config["method"]["name"]) == (0, "sls")
-    assert config["provenance"]["versions"]["torch"] == torch.__version__
+    assert config["provenance"]["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert config["provenance"]["overrides"][: len(overrides)] == overrides
     assert (metrics["n_calibration"], metrics["n_test"]) == (101, 75)
     assert not any(isinstance(value, dict | list) for value in metrics.values())

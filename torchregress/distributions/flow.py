@@ -174,6 +174,8 @@ class FlowLaw(Law):
         tensor([1.9600])
     """
 
+    costly = True
+
     def __init__(self, flow: nn.Module, outputs: Tensor, d: int) -> None:
         self.flow, self.outputs, self.d = flow, outputs, d
         super().__init__(outputs.shape[1], d)

@@ -92,7 +92,7 @@ class RatioLaw(Law):
         outputs: Each member's outputs, (M, n, outputs). Their scores are averaged.
     """
 
-    resolution = 512
+    resolution, costly = 512, True
 
     def __init__(
         self, score: Callable[[Tensor, Tensor], Tensor], reference: Reference, outputs: Tensor

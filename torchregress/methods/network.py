@@ -19,7 +19,7 @@ from torchregress.spec import Spec
 
 _START_ROWS = 4000
 _TRIAL_ROWS, _TRIAL_STEPS = 30_000, 500
-_FINISH_ROWS = 200_000
+_FINISH_OUTPUTS = 4_000_000
 _CANDIDATES = {"frequency": (1.0, 0.3), "dropout": (0.15, 0.0)}
 """The backbone's settings that a trial chooses. The first of each stands unless another is surely better."""
 
@@ -49,7 +49,7 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
     model = _started(spec, data, data.training)
     if epochs and (best := _train("network", model, batches, epochs, data.validation, train)).weights:
         facts |= {"validation_loss": best.losses.mean().item(), "best_epoch": int(best.best_epoch.max()) + 1}
-    seen = capped(data.seen, _FINISH_ROWS)
+    seen = capped(data.seen, max(_START_ROWS, _FINISH_OUTPUTS // model.backbone.intercepts.numel()))
     model.loss.finish(model.outputs(seen), seen)
     return model, facts
 
