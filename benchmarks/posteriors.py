@@ -1,6 +1,7 @@
 """`PosteriorEstimator` beside sbi's NPE with a spline flow, on four tasks of the sbibm benchmark.
 
-Both fit the same simulations on one thread, with their default settings, and draw for the same observations.
+Both fit the same simulations on one thread, with their default settings, and draw for the same
+three observations, since each C2ST takes about as long as a fit.
 The data folder holds sbibm/<task>.npz, with `observations` and, but for gaussian_linear, `reference_samples`.
 """
 
@@ -117,4 +118,4 @@ def run(data: Path, quick: bool = False) -> list[dict]:
         import_module(module)
     if quick:
         return [compare(data, "two_moons", simulations=500, observations=1)]
-    return [compare(data, name, simulations=10_000, observations=10) for name in TASKS]
+    return [compare(data, name, simulations=10_000, observations=3) for name in TASKS]

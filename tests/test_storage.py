@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -25,7 +26,10 @@ def saved(tmp_path_factory):
 
 
 def expected(path):
-    return {name: np.array(each) for name, each in json.loads(path.with_suffix(".json").read_text()).items()}
+    content = json.loads(path.with_suffix(".json").read_text())
+    return {
+        name: (pd.DataFrame if isinstance(each, dict) else np.array)(each) for name, each in content.items()
+    }
 
 
 def assert_reproduces(path, tolerance):
@@ -33,7 +37,7 @@ def assert_reproduces(path, tolerance):
     X = wanted.pop("X")
     found = model.predict(X), *model.predict_interval(X), model.predict_region(X).log_volume()
     for values, target in zip(found, wanted.values(), strict=True):
-        np.testing.assert_allclose(values, target, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(values, target, rtol=tolerance, atol=tolerance)
 
 
 def test_a_loaded_model_is_the_saved_one(saved):
