@@ -33,7 +33,7 @@ Option = tuple[Callable[[str], Any], str, str]
 _REQUIRED = ("model", "input", "output")
 _COLUMNS: dict[str, Option] = {
     "target": (_items, "[price]", "the targets' columns, if not named as in training"),
-    "exposure": (str, "years", "the column of exposures, likewise"),
+    "exposure": (str, "years", "the column of exposures, likewise; to predict, one number will do"),
     "group": (str, "site", "the column of groups, likewise"),
 }
 OPTIONS: dict[str, dict[str, Option]] = {

@@ -17,6 +17,7 @@ from torchregress.regions import Region
 from torchregress.spec import checked
 from torchregress.storage import load_model, save_model
 from torchregress.tables import Roles, Rows, read_batches, write_batches
+from torchregress.tables.columns import is_empty
 from torchregress.tables.names import Header
 from torchregress.tables.reading import column_names
 from torchregress.tables.rows import numbers
@@ -118,27 +119,48 @@ def predict_file(
     model = load_model(model_path)
     model.spec = checked(model.spec | {"point": point or model.spec["point"]})
     roles, header, tally = _roles(model, columns), Header(column_names(source)), Counter[str]()
+    fixed = _fixed_exposure(roles, header)
     header.require(model.encoder.columns + columns.get("id", []) + columns.get("target", []))
     scored = all(name in header for name in roles.target) and not (roles.event or roles.lower)
 
+    empty = header.require(model.encoder.columns)
+
     def tables() -> Iterator[pd.DataFrame]:
         for batch in _batches(model, roles, source, header, roles.target * scored):
-            rows = roles.select_inputs(batch)
+            empty[:] = [name for name in empty if is_empty(batch[name])]
+            rows = roles.select_inputs(batch.assign(**fixed))
             rows.y = numbers(batch[header.require(roles.target)]) if scored else None
             table = prediction_table(model, rows, quantiles, log_volume, pieces * region, survival)
             tally.update(rows=len(table), far=int(table["far_outside"].sum()))
+            tally.update(open=table.columns.str.endswith("_uncalibrated_upper").any())
             if "in_region" in table:
                 tally.update(scored=int(table["in_region"].count()), inside=int(table["in_region"].sum()))
             yield table
 
     write_batches(output, tables())
     absent = [f"The input has no id column {name!r}." for name in roles.id if name not in header]
+    absent += [f"Column {name!r} is empty in every row, so the predictions do without it." for name in empty]
     return [f"Wrote {tally['rows']:,} rows to {output}.", *absent, *_findings(model, tally)]
+
+
+def _fixed_exposure(roles: Roles, header: Header) -> dict[str, float]:
+    """The column to add where `exposure=` is one number for all rows."""
+    if roles.exposure is None or roles.exposure in header:
+        return {}
+    try:
+        return {roles.exposure: float(roles.exposure)}
+    except ValueError:
+        raise InputError(
+            f"The input has no column {roles.exposure!r}. Name its exposures with exposure=COLUMN, "
+            "or give exposure=1 for a rate."
+        ) from None
 
 
 def _findings(model: Model, tally: Counter[str]) -> Iterator[str]:
     if not model.calibrated:
         yield "This model is not calibrated, so its intervals have no guarantee. See torchregress calibrate."
+    elif tally["open"]:
+        yield "Censoring can leave a calibrated interval open (inf). The model's own is in *_uncalibrated_*."
     if tally["scored"]:
         share = tally["inside"] / tally["scored"]
         yield f"Region coverage {share:.3f} on {tally['scored']:,} rows (asked for {model.coverage})."
@@ -163,10 +185,10 @@ def calibrate_file(
     outcomes = roles.target + roles.event + roles.lower + roles.upper
     rows = roles.select(pd.concat(_batches(model, roles, source, header, outcomes)))
     if unlabelled is None:
-        model.calibrate(rows, coverage)
+        model.recalibrate(rows, coverage)
     else:
         new = pd.concat(_batches(model, Roles(), unlabelled, Header(column_names(unlabelled)), []))
-        model.calibrate(rows, coverage, unlabelled=Rows(new))
+        model.recalibrate(rows, coverage, unlabelled=Rows(new))
         rows.notes.append(f"Weighted for the shift, the rows are worth {model.effective_sample_size:,.0f}.")
     save_model(model, output)
     return [*rows.notes, f"Calibrated to coverage {model.coverage} on {len(rows):,} rows. Saved {output}."]

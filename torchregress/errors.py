@@ -16,6 +16,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
         Unknown method 'mnd'. Did you mean 'mdn'? Choose from: mdn, sls.
     """
     names = sorted(known)
-    hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name).lower(), names, n=1))
+    nested = [each for each in names if each.endswith(f".{name}")]
+    hint = "".join(
+        f" Did you mean {match!r}?"
+        for match in nested[:1] or get_close_matches(str(name).lower(), names, n=1)
+    )
     listing = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listing}.")

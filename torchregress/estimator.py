@@ -85,7 +85,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             y: Targets, (n,) or (n, d).
             sample_weight: Each row's weight in the loss.
             groups: Rows of one group never straddle two splits.
-            exposure: What a count or an amount is proportional to.
+            exposure: What a count or an amount is proportional to. One number serves all rows.
             event: 1 where y was seen, 0 where it is only known to be larger.
             lower, upper: Bounds on a censored y, equal where it was seen, and infinite where open.
             x_error, y_error: Standard deviations of the measurements.
@@ -101,6 +101,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         )  # fmt: skip
         if not (shape := rows.features.shape)[1]:
             raise InputError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+        _refuse_leaks(rows.features, y=y, event=event, lower=lower, upper=upper)
         # A Series computed from a feature keeps its name, and a file could then not hold them both.
         rows.targets = [f"{name}_target" if name in rows.features else name for name in rows.targets]
         own = {"method": self.method, "coverage": self.coverage, "seed": self._seed()}
@@ -177,7 +178,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             raise InputError("sample_weight only weighs the loss. For covariate shift give shift_weights.")
         rows = self._labelled(X, y, **roles)
         new = None if unlabelled is None else self._rows(unlabelled)
-        self.model_.calibrate(rows, coverage, shift_weights=shift_weights, unlabelled=new)
+        self.model_.recalibrate(rows, coverage, shift_weights=shift_weights, unlabelled=new)
         return self
 
     def report(self, X: Any, y: Any, path: str | os.PathLike[str] = "report.html", **roles: Any) -> dict:
@@ -253,6 +254,14 @@ class Regressor(RegressorMixin, BaseEstimator):
         return (values[..., 0] if self._flat else values).numpy(force=True)
 
 
+def _refuse_leaks(features: pd.DataFrame, **outcomes: Any) -> None:
+    for role, given in outcomes.items():
+        if isinstance(given, pd.Series | pd.DataFrame):
+            for name, column in as_frame(given, role).items():
+                if name in features and column.equals(features[name]):
+                    raise InputError(f"Column {name!r} is both {role} and a feature. Drop it from X.")
+
+
 def _is_flat(y: Any) -> bool:
     return len(y.shape if hasattr(y, "shape") else np.asarray(y).shape) == 1
 
@@ -277,4 +286,6 @@ def _column_names(rows: Rows) -> dict[str, Any]:
 def load(path: str | os.PathLike[str]) -> Regressor:
     """The estimator that `Regressor.save` or a training run wrote."""
     model = load_model(path)
+    if model.spec["data"].get("posterior"):
+        raise InputError(f"{path} holds a posterior. Open it with PosteriorEstimator.load.")
     return Regressor(model.spec["method"]["name"], model.coverage, model.spec["seed"])._adopt(model)

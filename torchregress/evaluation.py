@@ -14,7 +14,7 @@ from torch import Tensor
 from torchregress import metrics
 from torchregress.errors import InputError
 from torchregress.metrics.calibration import curve_error
-from torchregress.model import Model, point
+from torchregress.model import Model
 from torchregress.model.checks import methods_reading
 from torchregress.model.encoding import roles
 from torchregress.regions import Box, Region
@@ -132,7 +132,7 @@ def _scores(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:
         figures["energy_score"] = metrics.energy_score(
             evidence.draws, evidence.y, partners=len(evidence.draws), fair=False
         )
-    points = torch.cat([point(model.predict(part), model.spec["point"]) for part in _parts(rows)])
+    points = torch.cat([model.point(part) for part in _parts(rows)])
     errors = points - y
     figures |= {"rmse": metrics.rmse(points, y), "mae": errors.abs().mean()}
     figures |= _by_target("rmse", errors.square().mean(0).sqrt(), model)

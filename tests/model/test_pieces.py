@@ -13,7 +13,7 @@ def test_pieces_change_no_answer(method, monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 2))
     y = rng.poisson(10 * np.exp(X / 2))
-    model = Regressor(method, options={"trainer.max_epochs": 0, "method.members": 2}).fit(X, y)
+    model = Regressor(method, options={"trainer.max_epochs": 0, "method.members": 2}).fit(X[40:], y[40:])
 
     def answers():
         region = model.calibrate(X[:40], y[:40]).predict_region(X[-20:])

@@ -119,3 +119,9 @@ def test_censored_models_add_their_own_quantiles():
     model.save("censored.pt")
     assert model.coefficients_.loc["x"].item() == pytest.approx(2, abs=0.3)
     assert np.isfinite(predict(model="censored.pt").y_uncalibrated_upper).all()
+
+
+def test_a_column_with_no_values_is_pointed_out(folder, capsys):
+    (folder / "blank.csv").write_text("x,town\n0,\n1,n/a\n")
+    assert len(predict(source="blank.csv")) == 2
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines() if "empty" in line] == ["'town'"]

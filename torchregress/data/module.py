@@ -12,7 +12,7 @@ from torchregress.data.streaming import Remainder
 from torchregress.errors import InputError
 from torchregress.losses import Loss
 from torchregress.losses.base import Batch
-from torchregress.model import build_loss, check_rows, check_targets, describe, encode, fit_units
+from torchregress.model import Taming, build_loss, check_rows, check_targets, describe, encode, fit_units
 from torchregress.spec import Spec
 from torchregress.tables import Encoder, Rows, split_rows
 
@@ -55,9 +55,12 @@ class RegressionDataModule(LightningDataModule):
         )
         seen, self.calibration, self.test = (rows[getattr(self.split, part)] for part in _PARTS)
         self.encoder = Encoder.fit(seen.features, linear=linear)
-        self.description = describe(rows, self.encoder)
+        self.description = describe(seen, self.encoder)
         loss = build_loss(spec, self.encoder.n_outputs, len(rows.targets))
         check_rows(spec, loss, rows, seen, self.calibration)
+        self.tame = Taming(spec, seen)
+        self.split.notes += self.tame.notes
+        seen = self.tame(seen)
         self.units = fit_units(spec, loss, self.encoder, seen)
 
         self.seen, fold = encode(seen, self.encoder, self.units), torch.tensor(self.split.fold)
@@ -86,7 +89,7 @@ class RegressionDataModule(LightningDataModule):
         for rows, folds in rest.trainable(sample, self.split):
             check_targets(self.spec, loss, rows)
             used = ~self._held_out(torch.tensor(folds))
-            spill.append(_weighted(encode(rows, self.encoder, self.units), used))
+            spill.append(_weighted(encode(self.tame(rows), self.encoder, self.units), used))
         return spill
 
     def _held_out(self, fold: Tensor) -> Tensor:

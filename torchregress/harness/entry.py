@@ -28,7 +28,9 @@ _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slu
 
 def train(arguments: list[str]) -> None:
     """Run what the command line's overrides describe. Signal n ends it with status 128 + n."""
-    before = sys.argv[1:]
+    before, keys = sys.argv[1:], {word.partition("=")[0] for word in arguments}
+    if "dataset.path" in keys and not keys & {"dataset", "resume"}:
+        arguments = ["dataset=table", *arguments]
     try:
         sys.argv[1:] = _arranged(arguments)
         # Without this variable Hydra prints each error itself, with its own advice.

@@ -30,6 +30,7 @@ def summary(
         ("Coverage", _coverage(metrics, "coverage", "in the region") + _allowed(metrics)),
         ("Intervals", _coverage(metrics, "box_coverage", "within them") + _width(metrics)),
         ("Scores", ", ".join(scores)),
+        ("Total", _total(metrics)),
     ]
     made = [finding for finding in (findings or {}).values() if finding.verdict is not Verdict.SKIPPED]
     failures = [finding for finding in made if finding.verdict is Verdict.FAIL]
@@ -38,6 +39,9 @@ def summary(
     lines += [
         ("", textwrap.fill(f"- {finding.text}", 88, subsequent_indent=" " * 13)) for finding in failures
     ]
+    # These explain a coverage above its range, and name a better method for counts and zeros.
+    remarks = [each for key, each in (findings or {}).items() if key in ("coverage", "counts")]
+    lines += [("Note", _remark(each)) for each in remarks if each.verdict is Verdict.NOTE]
     if cure := best_cure(findings or {}):
         lines.append(("Try", suggestion(cure, command)))
     return "\n".join(f"{label:<11}{text}" for label, text in lines if text)
@@ -57,6 +61,16 @@ def _allowed(metrics: Mapping[str, Any]) -> str:
     return (
         f" (chance allows {metrics['coverage_expected_low']:.1%} to {metrics['coverage_expected_high']:.1%})"
     )
+
+
+def _total(metrics: Mapping[str, Any]) -> str:
+    ratio = metrics.get("predicted_over_actual")
+    return "" if ratio is None else f"the predictions add up to {ratio:.1%} of the targets"
+
+
+def _remark(finding: Finding) -> str:
+    methods = " or ".join(f"method={name}" for name in finding.methods)
+    return textwrap.fill(finding.text + f" See {methods}." * bool(methods), 88, subsequent_indent=" " * 11)
 
 
 def _width(metrics: Mapping[str, Any]) -> str:

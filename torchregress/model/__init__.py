@@ -5,9 +5,11 @@ from torchregress.model.checks import check_rows, check_targets
 from torchregress.model.encoding import describe, encode, fit_units
 from torchregress.model.parts import build_loss, construct
 from torchregress.model.summaries import point
+from torchregress.model.targets import Taming
 
 __all__ = [
     "Model",
+    "Taming",
     "build",
     "build_loss",
     "check_rows",

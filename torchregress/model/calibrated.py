@@ -14,8 +14,10 @@ from torchregress.distributions import GaussianMixture
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 from torchregress.model.checks import check_calibration_rows, check_targets, require_groups
+from torchregress.model.fingerprints import require_unseen
 from torchregress.model.parts import box_levels, construct, has_law, region_config
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor
+from torchregress.model.targets import limits, within
 from torchregress.regions import Region
 from torchregress.regions.closed import closed
 from torchregress.spec import Spec, check_coverage
@@ -95,10 +97,23 @@ class Model(Predictor):
             shift["unlabelled"] = torch.from_numpy(self.encoder.transform(unlabelled.features))
         before = copy.deepcopy(self.state_dict())
         try:
-            self._calibrate(self._recalibrate(rows), float(coverage), shift)
+            self._calibrate(self._correct_law(rows), float(coverage), shift)
         except Exception:
             self.load_state_dict(before)
             raise
+        if kept := self.spec["data"].get("limits"):
+            kept = {key: np.logical_and(kept[key], held).tolist() for key, held in limits(rows.y).items()}
+            self.spec["data"]["limits"] = kept
+
+    def recalibrate(self, rows: Rows, coverage: float | None = None, **shift: Any) -> None:
+        """`calibrate`, on rows that the user brings after training."""
+        if self.censored and "lower" not in rows.extras:
+            raise InputError(
+                "The model was trained on censored targets, so say which of these are: give event, or lower "
+                "and upper. If all were seen, event is 1."
+            )
+        require_unseen(self.spec, self.encoder, rows)
+        self.calibrate(rows, coverage, **shift)
 
     def region(self, rows: Rows, shift_weights: Any = None) -> Region:
         """Each row's calibrated region."""
@@ -121,11 +136,11 @@ class Model(Predictor):
             )
         if not self.calibrated:
             own = self.quantiles(rows, box_levels(self.coverage, len(self.targets)))
-            return self.units.range.close(own[:, 0], own[:, 1])
+            return self._tidied(own[:, 0], own[:, 1])
         calibrator, batch = self.box_calibrator, self.inputs(rows)
         basis = self._basis(calibrator, batch)
         ends = calibrator.predict_interval(basis, weights=shift_weights, **self._row_facts(rows, batch))
-        return self.units.range.close(*ends)
+        return self._tidied(*ends)
 
     def unbounded_share(self, rows: Rows, shift_weights: Any = None) -> float:
         """The share of these rows that are unbounded, because of their group or their shift weight."""
@@ -139,7 +154,11 @@ class Model(Predictor):
         laws = (cast(GaussianMixture, self.loss.predict(part)) for part in outputs.split(ROWS_AT_ONCE, 1))
         return torch.cat([self.window.context(law) for law in laws])
 
-    def _recalibrate(self, rows: Rows) -> Rows:
+    def _tidied(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        lower, upper = self.units.range.close(lower, upper)
+        return within(self.limits, lower, upper) if self.limits else (lower, upper)
+
+    def _correct_law(self, rows: Rows) -> Rows:
         """Correct the law, once, on half of the rows. The others are returned, still fit for a guarantee."""
         if self.recalibration is None or len(self.recalibration.fitted):
             return rows

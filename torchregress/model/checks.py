@@ -45,9 +45,10 @@ def check_roles(spec: Spec, loss: Loss, rows: Rows) -> None:
     """Refuse a role that the method would ignore."""
     for role in sorted(roles(rows) - loss.roles):
         others = ", ".join(methods_reading({role}))
+        other_cure = " Or give the errors as ordinary features." * (role == "x_error")
         raise InputError(
             f"{_method(spec)} would ignore the {_ROLE_NAMES.get(role, role)} that you gave. "
-            f"Drop it, or use one of: {others}."
+            f"Use one of: {others}.{other_cure}"
         )
 
 

@@ -5,8 +5,10 @@ from torch.distributions import constraints
 
 from torchregress.losses import Loss
 from torchregress.losses.base import Batch
+from torchregress.model.fingerprints import fingerprints
 from torchregress.model.heads import declared_range
 from torchregress.model.parts import has_law
+from torchregress.model.targets import ROWS_FOR_LIMITS, limits
 from torchregress.spec import Spec
 from torchregress.tables import Encoder, Rows
 from torchregress.units import Units
@@ -21,7 +23,12 @@ def roles(rows: Rows) -> set[str]:
 
 def describe(rows: Rows, encoder: Encoder) -> Spec:
     """What a model keeps of its training rows, under "data" in its spec."""
-    return {"encoder": encoder.state(), "targets": rows.targets, "given": sorted(roles(rows))}
+    assert rows.y is not None
+    kept = {"encoder": encoder.state(), "targets": rows.targets, "given": sorted(roles(rows))}
+    # The values of censored or noisy targets say little of the true ones.
+    if len(rows) >= ROWS_FOR_LIMITS and not rows.extras.keys() & {"lower", "y_error"}:
+        kept["limits"] = limits(rows.y)
+    return kept | {"fingerprints": fingerprints(rows, encoder)}
 
 
 def fit_units(spec: Spec, loss: Loss, encoder: Encoder, rows: Rows) -> Units:

@@ -66,6 +66,12 @@ class Predictor(nn.Module):
         """Whether the training rows said which targets were censored."""
         return "lower" in self.spec["data"].get("given", ())
 
+    @property
+    def limits(self) -> Spec | None:
+        """What the targets have kept to, unless a range is declared or the model is a plain line."""
+        free = self.spec["constraint"]["name"] == "none" and not self.encoder.linear
+        return self.spec["data"].get("limits") if free else None
+
     def batch(self, rows: Rows) -> Batch:
         """Rows in training units, on the model's device."""
         check_roles(self.spec, self.loss, rows)
@@ -103,7 +109,10 @@ class Predictor(nn.Module):
 
     def point(self, rows: Rows) -> Tensor:
         """The mean, or what the spec's `point` names: (n, d)."""
-        return point(self.predict(rows), self.spec["point"])
+        value = point(self.predict(rows), self.spec["point"])
+        if not self.limits:
+            return value
+        return value.clamp(min=0).where(value.new_tensor(self.limits["non_negative"]).bool(), value)
 
     def quantiles(self, rows: Rows, levels: list[float]) -> Tensor:
         """The model's own quantiles of each target, uncalibrated: (n, levels, d)."""

@@ -28,6 +28,11 @@ def is_numeric(dtype: object) -> bool:
     return getattr(dtype, "kind", "O") in "fiub"
 
 
+def is_empty(column: pd.Series) -> bool:
+    """Whether every cell is a gap."""
+    return bool(column.isna().all()) if is_numeric(column.dtype) else clean(column).null_count == len(column)
+
+
 def _parse(column: pd.Series, kind: str) -> np.ndarray:
     text = clean(column)
     census = Census(kinds={kind}).update(text)

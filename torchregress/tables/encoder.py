@@ -10,7 +10,7 @@ import pandas as pd
 from torchregress.errors import InputError
 from torchregress.tables.categories import Categories
 from torchregress.tables.columns import GAP, as_dates, as_labels, as_numbers, is_numeric, kind_of, refuse
-from torchregress.tables.names import Header
+from torchregress.tables.names import Header, names_a_code
 from torchregress.tables.scaling import Scaler, many_valued
 
 MAX_FEATURES = 10_000
@@ -61,7 +61,7 @@ class Encoder:
         features = features.rename(columns=str)
         encoder, columns = cls(linear), []
         for name in Header(features.columns).names:
-            if (kind := kind_of(features[name])) == "category":
+            if (kind := kind_of(features[name])) == "category" or _codes(features[name], kind):
                 encoder.readings[name] = encoder._add_categories(name, features[name])
                 continue
             values = _values(features[name], kind == "date")
@@ -100,7 +100,7 @@ class Encoder:
             return "not used, as it is constant"
         filled = counts[int(labels[0] == GAP) :]
         if len(filled) > max(0.8 * filled.sum(), 4):
-            return "not used, as it is text with a different value in nearly every row"
+            return "not used, as it is a label that differs in nearly every row"
         self.categories[name] = Categories.fit(name, labels, counts, self.linear)
         return self.categories[name].describe()
 
@@ -166,9 +166,9 @@ class Encoder:
         _, x = self._read(features)
         slope = np.where(np.isnan(x), 0, self.scaler.slope(self._filled(x)))
         errors, header = np.zeros((len(x), self.n_outputs), np.float32), Header(self.readings)
-        for given, error in x_error.items():
+        for given, error in x_error.loc[:, x_error.any()].items():
             name = header.find(str(given), "feature")
-            if name in self.categories and error.any():
+            if name in self.categories:
                 raise InputError(f"Column {name!r} holds categories, so it can have no x_error.")
             if name in self.numbers:
                 j = self.numbers.index(name)
@@ -212,6 +212,11 @@ class Encoder:
         scaler = Scaler(**{name: np.array(value, np.float64) for name, value in state["scaler"].items()})
         categories = {name: Categories(**value) for name, value in state["categories"].items()}
         return replace(cls(**state), scaler=scaler, categories=categories)
+
+
+def _codes(column: pd.Series, kind: str) -> bool:
+    """Whether a column holds ids. Their order means nothing, or only how the table was sorted."""
+    return kind == "number" and names_a_code(str(column.name)) and not (as_numbers(column) % 1 > 0).any()
 
 
 def _values(column: pd.Series, dates: bool) -> np.ndarray:

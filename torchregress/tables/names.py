@@ -47,7 +47,7 @@ class Header:
             listing = ", ".join(map(repr, missing[:10])) + (", ..." if len(missing) > 10 else "")
             spare = [name for name in self.names if name not in names]
             near = get_close_matches(missing[0], spare, n=1)
-            hint = f"Is {near[0]!r} meant to be {missing[0]!r}?" if near else "Add them; cells may be empty."
+            hint = f"Is {near[0]!r} meant to be {missing[0]!r}?" if near else "Add them."
             raise InputError(f"The table is missing columns that the model needs: {listing}. {hint}")
         found = [self.find(name) for name in names]
         if len(set(found)) < len(set(names)):
@@ -55,3 +55,14 @@ class Header:
             twins = [name for name, match in zip(names, found, strict=True) if match == shared]
             raise InputError(f"The model needs the columns {twins}, but the table has only {shared!r}.")
         return found
+
+
+def names_a_code(name: str) -> bool:
+    """Whether a column's name says that its numbers are labels rather than amounts.
+
+    Example:
+        >>> [names_a_code(name) for name in ("ID", "shop_id", "customerId", "zipcode", "acid", "price index")]
+        [True, True, True, True, False, False]
+    """
+    last = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name.strip())[-1].lower()
+    return last in ("id", "pid", "objid", "code", "zip", "zipcode", "postcode") or key(name) == "unnamed:0"

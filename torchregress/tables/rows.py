@@ -1,6 +1,8 @@
 """Rows of data with every column in its role, checked."""
 
+import re
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ _RULES = {
     "event": (lambda v: (v == 0) | (v == 1), "an event must be 1 (seen) or 0 (censored)"),
     "y_error": (lambda v: v >= 0, "a standard deviation must be finite and not negative"),
 }
+_ERROR_AFFIX = re.compile(r"^(e|err|error|sd|sigma)_|[_ ]?(err|error|sd|std|sigma)$", re.IGNORECASE)
 _FIX = "Correct that cell or leave the row out."
 
 
@@ -91,7 +94,7 @@ class Rows:
         """Rows from NumPy arrays, tensors, lists or pandas objects, which are paired by position.
 
         Features without names are called x0, x1, ..., and targets y, or y0, y1, .... `x_error` has the
-        shape of X, or is a DataFrame or dict named by feature.
+        shape of X, or is a DataFrame or dict named by feature, as `mass` or `mass_error`.
         """
         features = as_frame(X, "x", matrix=True)
         given = {
@@ -100,7 +103,13 @@ class Rows:
             "upper": ("upper", upper), "y_error": ("y_error", y_error), "x_error": ("x_error", x_error),
             "propensity": ("propensity", propensity),
         }  # fmt: skip
-        parts = {role: as_frame(data, name) for role, (name, data) in given.items() if data is not None}
+        # One number serves all rows.
+        shapes = dict.fromkeys(given, (len(features),)) | {"x_error": features.shape}
+        parts = {
+            role: as_frame(np.full(shapes[role], data) if isinstance(data, Real) else data, name)
+            for role, (name, data) in given.items()
+            if data is not None
+        }
         for role, part in parts.items():
             if len(part) != len(features):
                 raise InputError(
@@ -118,6 +127,8 @@ def as_frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
     """Any array-like as a frame numbered from 0, whose columns are called after `name` if they have none."""
     if hasattr(data, "toarray"):
         raise InputError(f"Sparse input is not supported. Pass {name}.toarray().")
+    if isinstance(data, str):
+        raise InputError(f"{name} takes the values, not a column's name. Pass table[{data!r}].")
     if isinstance(data, dict) or (isinstance(data, pd.Series) and not matrix):
         data = pd.DataFrame(data) if isinstance(data, dict) else data.to_frame(data.name or name)
     if isinstance(data, pd.DataFrame):
@@ -144,6 +155,9 @@ def as_frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
 
 def _name_errors(errors: pd.DataFrame, features: pd.DataFrame, named: bool) -> pd.DataFrame:
     header = Header(features.columns)
+    stems = [_ERROR_AFFIX.sub("", name) for name in errors.columns]
+    if all(stem in header for stem in stems) and not any(name in header for name in errors.columns):
+        errors = errors.set_axis(stems, axis=1)
     if errors.shape == features.shape and not (named and any(name in header for name in errors.columns)):
         return errors.set_axis(features.columns, axis=1)
     if not named:

@@ -14,6 +14,7 @@ CALIBRATION_SHARE = Fraction(15, 100)
 MAX_HELD_OUT = 5000
 MIN_TRAIN = 3
 MIN_TIMES = 20
+MIN_ORIGINALS = 30
 
 _PARTS = {
     "train": "train", "training": "train", "test": "test", "testing": "test",
@@ -61,7 +62,7 @@ def split_rows(
     calibrate: bool = True,
     seed: int | None,
 ) -> Split:
-    """Split at random, or by the rows' group, time or own split.
+    """Split at random, or by the rows' group, time or own split. Copies of a row stay with it.
 
     Calibration gets 15% of the rows that are not for testing, up to 5000, or as many as the coverage needs,
     up to half. Each of up to `folds` validation sets has `validation_fraction` of the training rows, up to
@@ -78,7 +79,9 @@ def split_rows(
         if not 0 <= fraction < 1:
             raise InputError(f"{name} must be at least 0 and below 1, not {fraction}.")
     needed = rows_needed(coverage) if calibrate else 0
-    units, notes = _units(rows, np.random.default_rng(seed)), _caveats(rows) if calibrate else []
+    members, notes = _members(rows)
+    units = _units(rows, members, np.random.default_rng(seed))
+    notes += _caveats(rows) * calibrate
     own = _own_parts(rows)
     pool, validation, calibration, test = (
         own[part] for part in ("train", "validation", "calibration", "test")
@@ -133,9 +136,43 @@ def _caveats(rows: Rows) -> list[str]:
     ]
 
 
-def _units(rows: Rows, generator: np.random.Generator) -> np.ndarray:
+def _members(rows: Rows) -> tuple[np.ndarray, list[str]]:
+    """A number for each row, which it shares with its group or with its copies, and notes."""
+    if rows.group is not None:
+        return pd.factorize(rows.group, sort=True)[0], []
+    if rows.time is not None or (originals := _originals(rows)) is None:
+        return np.arange(len(rows)), []
+    copies = np.sum(originals != np.arange(len(rows)))
+    note = (
+        f"{copies:,} rows are copies of others and stay with them, so the coverage guarantee is approximate."
+    )
+    return originals, [note]
+
+
+def _originals(rows: Rows) -> np.ndarray | None:
+    """The first row that is identical to each, or None if rows repeat by chance alone.
+
+    Chance repeats the features with other targets too. Keeping such rows together would hide whole values
+    of the target from training.
+    """
+    if rows.y is None or not (targets := pd.DataFrame(rows.y)).duplicated().any():
+        return None
+    x, y = (pd.util.hash_pandas_object(part, index=False).to_numpy() for part in (rows.features, targets))
+    same_x, same_row = _firsts(x), _firsts(x ^ (y >> 1))
+    later = same_x != np.arange(len(rows))
+    if not later.any() or np.sum(~later) < MIN_ORIGINALS:
+        return None
+    chance = 1 - np.square(np.unique(y, return_counts=True)[1] / len(y)).sum()
+    return same_row if (y != y[same_x])[later].mean() < 0.2 * chance else None
+
+
+def _firsts(values: np.ndarray) -> np.ndarray:
+    _, first, index = np.unique(values, return_index=True, return_inverse=True)
+    return first[index]
+
+
+def _units(rows: Rows, members: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     """A number for each row. Rows with the same one stay together, and the highest are held out first."""
-    members = np.arange(len(rows)) if rows.group is None else pd.factorize(rows.group, sort=True)[0]
     shuffled = generator.permutation(len(rows))[members]
     if rows.time is None:
         return shuffled
