@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributions import Distribution, LogNormal, Normal, Uniform, constraints
 
-from torchregress import Regressor
+from torchregress import Regressor, load
 from torchregress.errors import InputError
 from torchregress.inference import PosteriorEstimator
 from torchregress.metrics import sbc_uniformity_pvalue, simulation_based_calibration_ranks, tarp_coverage
@@ -230,3 +230,20 @@ def test_as_regression_methods_their_level_sets_cover(method):
     assert region.contains(theta[700:]).float().mean().item() == pytest.approx(0.9, abs=0.09)
     width = model.predict_region(x[700:710].numpy()).log_volume().exp().mean()
     assert width.item() == pytest.approx(2 * 1.645 * 0.2**0.5, rel=0.2)
+
+
+def test_moments_are_those_of_the_exact_posterior():
+    posterior, truth = fitted("npe").posterior(OBSERVED), exact(OBSERVED[:, None])
+    assert ((posterior.mean - truth.mean).abs() < 0.25 * truth.stddev).all()
+    torch.testing.assert_close(posterior.stddev, truth.stddev, rtol=0.15, atol=0)
+
+
+def test_an_observation_unlike_any_simulation_is_pointed_out():
+    with pytest.warns(UserWarning, match="far outside all the simulations"):
+        fitted("npe").posterior(100 * OBSERVED)
+
+
+def test_a_posterior_does_not_load_as_a_regressor(tmp_path):
+    fitted("npe").save(tmp_path / "posterior.pt")
+    with pytest.raises(InputError, match=r"PosteriorEstimator\.load"):
+        load(tmp_path / "posterior.pt")

@@ -91,6 +91,7 @@ class PosteriorEstimator:
             prior = choose_coordinates([prior, Prior(self.prior, stretch=True)], vectors, theta, options)
         z = prior.encode(theta)
         fitted = fit_simulations(*((z, vectors) if self.method == "nle" else (vectors, z)), options)
+        fitted.model.spec["data"]["posterior"] = True
         self.model_, self._summaries, self._prior = fitted.model, summaries, prior
         found = {
             "density": fitted.model.spec["method"]["name"],
@@ -108,6 +109,8 @@ class PosteriorEstimator:
         """
         self._require_fit()
         x = self._summaries(as_numbers("x_observed", x_observed))
+        if self.method != "nle":
+            self._warn_if_far(x)
         if self.method != "npe":
             likelihood = density_likelihood if self.method == "nle" else ratio_likelihood
             return Posterior(self._prior, likelihood(self.model_, x), len(x), particles)
@@ -169,6 +172,16 @@ class PosteriorEstimator:
     def _require_fit(self) -> None:
         if not hasattr(self, "model_"):
             raise InputError("This PosteriorEstimator is not fitted yet. Call fit(theta, x) first.")
+
+    def _warn_if_far(self, x: Tensor) -> None:
+        far = self.model_.encoder.far_outside(Rows.from_arrays(x.flatten(0, 1)).features)
+        # Among many observations, a few lie beyond the simulations by chance.
+        if far.mean() > 0.05:
+            warnings.warn(
+                f"{far.sum()} of {len(far)} observations lie far outside all the simulations, so their "
+                "posteriors are guesses. Check their units, the prior and the simulator.",
+                stacklevel=3,
+            )
 
     def _usable(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor, int]:
         """The sound simulations, and how many were not sound."""

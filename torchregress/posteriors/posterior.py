@@ -83,6 +83,15 @@ class Posterior(Distribution):
         log_prior = self.prior.log_prob(torch.as_tensor(value).to(values))
         return (values + log_prior).where(log_prior.isfinite(), -math.inf).to(self.dtype)
 
+    @property
+    def mean(self) -> Tensor:
+        """That of the sampler's particles, (n, d), which do not depend on torch's generator."""
+        return self.prior.decode(self._anneal(self.rows)[0]).mean(0).to(self.dtype)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.prior.decode(self._anneal(self.rows)[0]).var(0).to(self.dtype)
+
     @cached_property
     def log_normaliser(self) -> Tensor:
         """The estimate of log Z, (n,)."""
