@@ -81,7 +81,7 @@ class AnchoredFrontier(Frontier):
 
 
 class WindowLoss(SLSLoss):
-    """SLS on top of a mixture that has been fitted by likelihood, so that warm-up trains the thresholds alone.
+    """SLS on top of a mixture fitted by likelihood, so that warm-up trains the thresholds alone.
 
     Args:
         K: The number of components of each member.
@@ -124,9 +124,9 @@ class WindowLoss(SLSLoss):
         return torch.cat([listed.flatten(1), law.stddev.log(), *overlap], -1)
 
     def window_objective(self, scores: Tensor, parts: Components, since: Tensor) -> Tensor:
-        """A stand-in with the gradient of the union's true volume at each row's score, over the summed volumes.
+        """A stand-in with the gradient of the union's true volume at each row's score, up to a factor.
 
-        The gradient of the sum would count overlaps many times. But a volume changes only where its surface is
+        Summed volumes would count overlaps many times. But a volume changes only where its surface is
         exposed, so random points of that surface give the gradient.
         """
         score = scores.amin(-1) + 1e-12

@@ -32,7 +32,7 @@ class Head(nn.Module):
 class NonNegativeHead(Head):
     """log(1 + exp(β h)) / β. It rounds to exactly 0 for very negative h, so a variance also needs a floor.
 
-    Example:
+    Examples:
         >>> NonNegativeHead(torch.nn.Identity())(torch.tensor([-200.0, 0.0]))
         tensor([0.0000, 0.6931])
     """
@@ -53,7 +53,7 @@ class BoundedHead(Head):
     Args:
         low, high: Finite numbers, or one for each output.
 
-    Example:
+    Examples:
         >>> BoundedHead(torch.nn.Identity(), low=0, high=100)(torch.tensor([-200.0, 0.0, 200.0]))
         tensor([  0.,  50., 100.])
     """
@@ -79,7 +79,7 @@ class BoundedHead(Head):
 class SimplexHead(Head):
     """softmax(h) along `dim`: non-negative outputs that sum to 1.
 
-    Example:
+    Examples:
         >>> SimplexHead(torch.nn.Identity())(torch.tensor([0.0, 0.0, -torch.inf]))
         tensor([0.5000, 0.5000, 0.0000])
     """
@@ -96,7 +96,7 @@ class SimplexHead(Head):
 class NonCrossingSort(nn.Module):
     """Sort along `dim`, so that quantiles never cross. It commutes with the increasing heads.
 
-    Example:
+    Examples:
         >>> NonCrossingSort()(torch.tensor([2.0, 1.0, 3.0]))
         tensor([1., 2., 3.])
     """
@@ -118,7 +118,7 @@ class SpectralNormWrapper(Head):
     Args:
         name: The attribute that holds a layer's weights. Vectors, such as a norm's gains, are left alone.
 
-    Example:
+    Examples:
         >>> model = SpectralNormWrapper(torch.nn.Sequential(torch.nn.Linear(8, 1), torch.nn.ReLU()))
         >>> round(model.module[0].weight.norm().item(), 4)
         1.0

@@ -134,7 +134,7 @@ def log_ball_volume(d: int) -> float:
 def chi2_quantile(d: int, level: float) -> float:
     """The squared radius of the ball that holds a share `level` of a standard Gaussian.
 
-    Example:
+    Examples:
         >>> round(chi2_quantile(2, 0.9), 3)
         4.605
     """
@@ -156,7 +156,7 @@ class PrecisionFactor(nn.Module):
     Args:
         rank: By default ⌈√d⌉.
 
-    Example:
+    Examples:
         >>> PrecisionFactor(2)(torch.tensor([0.0, 0.0, 0.5]))
         tensor([[1.0000, 0.0000],
                 [0.5000, 1.0000]])

@@ -11,7 +11,7 @@ class InputError(ValueError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one suggested.
 
-    Example:
+    Examples:
         >>> print(unknown("method", "mnd", ["mdn", "sls"]))
         Unknown method 'mnd'. Did you mean 'mdn'? Choose from: mdn, sls.
     """

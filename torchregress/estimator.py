@@ -42,7 +42,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         facts_: What training found, such as the number of components.
         notes_: How each column was read, and how the rows were split.
 
-    Example:
+    Examples:
         >>> X = torch.randn(200, 2)
         >>> model = Regressor("gaussian", options={"trainer.max_epochs": 0})
         >>> lower, upper = model.fit(X, X[:, 0] + torch.randn(200)).predict_interval(X[:3])

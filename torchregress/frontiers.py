@@ -28,7 +28,7 @@ class VolumePreservingFlow(nn.Module):
     Args:
         copies: If given, that many independent flows act on points of shape (..., copies, d).
 
-    Example:
+    Examples:
         >>> flow, y, context = VolumePreservingFlow(2, 3), torch.randn(5, 2), torch.randn(5, 3)
         >>> torch.allclose(flow.inverse(flow(y, context), context), y)
         True
@@ -136,7 +136,7 @@ class MahalanobisFrontier(Frontier):
     Args:
         mode, rank: The form of the precision LᵀL, "full" or "low_rank", as in `PrecisionFactor`.
 
-    Example:
+    Examples:
         >>> G, log_det = MahalanobisFrontier(d=2, context_dim=3)(torch.ones(1, 2), torch.randn(1, 3))
         >>> G.item(), abs(log_det.item())
         (2.0, 0.0)
@@ -167,7 +167,7 @@ class MahalanobisFrontier(Frontier):
 class UnionFrontier(Frontier):
     """The union of K Mahalanobis frontiers, each with its own flow, held as one batched tensor.
 
-    Example:
+    Examples:
         >>> frontier = UnionFrontier(d=2, context_dim=3, K=4)
         >>> frontier(torch.randn(100, 5, 2), torch.randn(5, 3))[0].shape
         torch.Size([100, 5])
@@ -203,7 +203,7 @@ class QuantileNetwork(nn.Module):
     Args:
         start: The thresholds before training.
 
-    Example:
+    Examples:
         >>> QuantileNetwork(context_dim=4, start=(1.0, 2.0, 4.0))(torch.randn(4))
         tensor([1., 2., 4.], grad_fn=<ExpBackward0>)
     """

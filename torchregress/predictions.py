@@ -50,7 +50,7 @@ Prediction = Law | Quantiles | Point
 def in_units(prediction: Prediction, units: Units) -> Prediction:
     """A prediction in the user's units and float64. A scale is stretched by the map's local slope.
 
-    Example:
+    Examples:
         >>> units = Units(1)
         >>> _ = units.centre.fill_(10), units.spread.fill_(2)
         >>> point = in_units(Point(torch.ones(1, 1), low=0), units)

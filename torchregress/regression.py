@@ -15,7 +15,7 @@ def ridge(x: Tensor, y: Tensor, weights: Tensor | None = None) -> tuple[Tensor, 
     Returns:
         The slopes W (p, d), the intercepts b (d,) and the penalties λ (d,).
 
-    Example:
+    Examples:
         >>> x = torch.randn(100, 1)
         >>> slopes, intercepts, _ = ridge(x, 2 * x + 1)
         >>> round(slopes.item(), 3), round(intercepts.item(), 3)

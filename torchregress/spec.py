@@ -19,7 +19,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 def choices(group: str) -> dict[str, str]:
     """The names in a config group, each with the description on its file's first line.
 
-    Example:
+    Examples:
         >>> "sls" in choices("method")
         True
     """
@@ -30,7 +30,7 @@ def choices(group: str) -> dict[str, str]:
 def compose(options: Mapping[str, Any]) -> Spec:
     """The default spec, changed by the command line's dotted keys.
 
-    Example:
+    Examples:
         >>> spec = compose({"method": "gaussian", "method.members": 8})
         >>> spec["method"]["loss"], spec["method"]["members"]
         ('GaussianNLLLoss', 8)
@@ -79,7 +79,8 @@ def _require(
     value: Any = spec
     for part in key.split("."):
         value = value[part]
-    if not (optional and value is None) and not (isinstance(value, kind) and low <= value < high):
+    fits = isinstance(value, kind)
+    if not (optional and value is None) and not (fits and low <= value < high):
         noun = "a whole number" if kind is Integral else "a number"
         limit = f" and below {high}" if high < float("inf") else ""
         raise InputError(f"{key} must be {noun} of at least {low}{limit}, not {value!r}.")

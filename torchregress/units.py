@@ -18,7 +18,7 @@ def soft_clip(u: Tensor, low: Tensor, high: Tensor, softness: Tensor) -> Tensor:
 
     Either end may be infinite.
 
-    Example:
+    Examples:
         >>> soft_clip(torch.tensor([-50.0, 0.0, 50.0]), *torch.tensor([0.0, 100.0, 1.0])).round(decimals=3)
         tensor([ 0.0000,  0.6930, 50.0000])
     """
@@ -98,7 +98,7 @@ class Units(nn.Module):
     yet accepts every real value. Elsewhere g(y) = y. For a law with a declared range, y first goes through
     `Range.open`.
 
-    Example:
+    Examples:
         >>> units = Units(1)
         >>> _ = units.centre.fill_(10), units.spread.fill_(2)
         >>> units.encode(torch.tensor([[14.0]])).item(), units.decode(torch.tensor([[2.0]])).item()

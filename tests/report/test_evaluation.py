@@ -6,11 +6,10 @@ import pytest
 import torch
 from scipy import stats
 
-from torchregress import evaluation
 from torchregress.errors import InputError
-from torchregress.evaluation import evaluate
 from torchregress.methods import fit
-from torchregress.report import Verdict, report_model
+from torchregress.report import Verdict, evaluation, report_model
+from torchregress.report.evaluation import evaluate
 from torchregress.spec import compose
 from torchregress.tables import Rows
 

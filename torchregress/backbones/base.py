@@ -69,7 +69,7 @@ class Backbone(nn.Module):
 class Linear(Backbone):
     """The linear model alone, fitted to convergence and without a penalty.
 
-    Example:
+    Examples:
         >>> Linear(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
         torch.Size([4, 10, 2])
     """

@@ -47,7 +47,7 @@ class MLP(Backbone):
         frequency: The spread of their first frequencies, in cycles per standard deviation.
         dropout: The share of hidden units dropped in training. Like `frequency`, it can differ by member.
 
-    Example:
+    Examples:
         >>> MLP(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
         torch.Size([4, 10, 2])
     """

@@ -23,7 +23,7 @@ class Monotone(Backbone):
         signs: For each feature, 1 where the locations rise with it, -1 where they fall, and otherwise 0.
         width, depth: The size and number of the hidden layers of each network.
 
-    Example:
+    Examples:
         >>> network = Monotone(p=2, outputs=1, locations=1, signs=[1, 0])
         >>> x = torch.stack([torch.linspace(-3, 3, 10), torch.ones(10)], 1)
         >>> bool((network(x).diff(dim=1) >= 0).all())

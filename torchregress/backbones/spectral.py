@@ -24,7 +24,7 @@ class CappedLinear(BatchedLinear):
 def cap_spectral_norms(network: nn.Module, cap: float) -> None:
     """Limit how far each `BatchedLinear` in the network, however deeply nested, can stretch its input.
 
-    Example:
+    Examples:
         >>> network = torch.nn.Sequential(BatchedLinear(members=2, a=1, b=400))
         >>> cap_spectral_norms(network, 3.0)
         >>> (network(torch.ones(1, 1)) - network(torch.zeros(1, 1))).norm(dim=-1).round().tolist()

@@ -35,7 +35,7 @@ class CTI(Calibrator):
         per_row: Measure -log p from the boundary of each row's own highest-density region, so that every
             row has the nominal coverage if the law is right.
 
-    Example:
+    Examples:
         >>> law = torch.distributions.Normal(torch.zeros(2000), 1)
         >>> region = CTI(alpha=0.1, per_row=True).calibrate(law, law.sample()).predict_region(law)
         >>> region.contains(law.sample()).double().mean().round(decimals=1).item()
@@ -136,7 +136,7 @@ def _kernel(count: int, level: float) -> Tensor:
 class EllipsoidConformal(Calibrator):
     """{y : (y - μ)ᵀ Σ⁻¹ (y - μ) ≤ q̂²}, with a law's mean μ and covariance Σ.
 
-    Example:
+    Examples:
         >>> law = torch.distributions.MultivariateNormal(torch.zeros(4000, 2), torch.eye(2))
         >>> round(EllipsoidConformal(alpha=0.1).calibrate(law, law.sample()).q_hat.item())
         2

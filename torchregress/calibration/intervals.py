@@ -24,7 +24,7 @@ class SplitConformal(Band):
     Args:
         normalize: Whether a law's standard deviation scales each row's interval.
 
-    Example:
+    Examples:
         >>> calibrator = SplitConformal(alpha=0.1).calibrate(torch.zeros(19), torch.arange(1.0, 20.0))
         >>> calibrator.predict_interval(torch.tensor([100.0]))
         (tensor([82.]), tensor([118.]))
@@ -55,7 +55,7 @@ class CQR(Band):
     The prediction is a tensor (n, 2 d), the lower quantiles first, or `Quantiles` or a law, from which the
     equal-tailed interval is taken.
 
-    Example:
+    Examples:
         >>> band = torch.tensor([[-1.0, 1.0]])
         >>> CQR(alpha=0.1).calibrate(band.expand(19, 2), torch.arange(1.0, 20.0)).predict_interval(band)
         (tensor([[-18.]]), tensor([[18.]]))
@@ -80,7 +80,7 @@ class JointBox(Band):
     Calibration then moves each face by a multiple of its s. `Quantiles` are treated as by `CQR`, and points
     as by `SplitConformal`.
 
-    Example:
+    Examples:
         >>> law = torch.distributions.Exponential(torch.ones(4000))
         >>> lower, upper = JointBox(alpha=0.1).calibrate(law, law.sample()).predict_interval(law)
         >>> lower[0].item(), round(upper[0].item())

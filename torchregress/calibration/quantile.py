@@ -20,7 +20,7 @@ def exact(alpha: float) -> Fraction:
 def conformal_rank(n: int, alpha: float) -> int:
     """⌈(n + 1)(1 - alpha)⌉, free of rounding error.
 
-    Example:
+    Examples:
         >>> conformal_rank(9, 0.7), conformal_rank(9, 1 - 0.9)
         (3, 9)
     """
@@ -30,7 +30,7 @@ def conformal_rank(n: int, alpha: float) -> int:
 def rows_needed(alpha: float) -> int:
     """The fewest calibration rows that give a bounded region: ⌈1 / alpha⌉ - 1.
 
-    Example:
+    Examples:
         >>> rows_needed(1 - 0.9)
         9
     """
@@ -52,7 +52,7 @@ def conformal_quantile(
     Returns:
         A scalar, or (m,) with weights.
 
-    Example:
+    Examples:
         >>> conformal_quantile(torch.arange(1.0, 20.0), 0.1), conformal_quantile(torch.ones(8), 0.1)
         (tensor(18.), tensor(inf))
     """

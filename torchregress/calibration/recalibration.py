@@ -59,7 +59,7 @@ class Recalibration(Resizable):
 class VarianceScaling(Recalibration):
     """Stretch each target's law about its mean by s, where s² is the mean of (y - μ)² / σ².
 
-    Example:
+    Examples:
         >>> law = torch.distributions.Normal(torch.zeros(4000), 1)
         >>> round(VarianceScaling().fit(law, 3 * torch.randn(4000))(law).stddev[0].item())
         3
@@ -84,7 +84,7 @@ class PITRecalibration(Recalibration):
     The map is piecewise linear on the normal scale, so it corrects bias, spread and skew, and keeps the
     support. It cannot carry mass beyond the law's 5σ quantiles: scale a badly narrow law's variance first.
 
-    Example:
+    Examples:
         >>> law = torch.distributions.Normal(torch.zeros(4000), 1)
         >>> round(PITRecalibration().fit(law, 1 + torch.randn(4000))(law).icdf(torch.tensor(0.5))[0].item())
         1

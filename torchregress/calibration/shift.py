@@ -13,7 +13,7 @@ from torchregress.errors import InputError
 def effective_sample_size(weights: Tensor) -> float:
     """(Σ w)² / Σ w²: how many equally weighted rows these are worth.
 
-    Example:
+    Examples:
         >>> effective_sample_size(torch.tensor([2.0, 2.0, 0.0]))
         2.0
     """
@@ -27,7 +27,7 @@ class DensityRatio(Resizable):
     The log-odds are linear in each feature and in its square, which follows a change of mean or of spread.
     For a subtler shift, or for images, pass a network's embedding as x.
 
-    Example:
+    Examples:
         >>> ratio = DensityRatio().fit(torch.randn(4000, 1), torch.randn(4000, 1) + 1)
         >>> ratio(torch.tensor([[0.5], [1.5]])).log().round().abs().tolist()
         [0.0, 1.0]

@@ -22,7 +22,7 @@ class SLSConformal(Calibrator):
         sls_loss: The trained loss. Its weights are not part of this calibrator's state.
         grid_size: The number of points of `predict_interval_from_grid`.
 
-    Example:
+    Examples:
         >>> from torchregress.losses import SLSLoss
         >>> conformal = SLSConformal(SLSLoss(d=2, context_dim=4), alpha=0.1)
         >>> _ = conformal.calibrate(torch.randn(2000, 4), 3 * torch.randn(2000, 2))

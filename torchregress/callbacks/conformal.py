@@ -33,7 +33,7 @@ class ConformalCalibration(HeldOut):
             `(module(batch[0]), batch[1])`. A third item may be a dict of `mask`, `groups`, `weights` and `x`.
         name: Tells several of these callbacks apart in a checkpoint.
 
-    Example:
+    Examples:
         >>> from torchregress.calibration import SplitConformal
         >>> batches = [(torch.zeros(19), torch.arange(1.0, 20.0))]
         >>> callback = ConformalCalibration(SplitConformal(0.1), batches, lambda module, batch: batch)

@@ -63,7 +63,7 @@ class Batches(Epochs):
 
     An epoch is one pass over the rows, or on a small table as many passes as make 20 steps.
 
-    Example:
+    Examples:
         >>> [len(batch["x"]) for batch in Batches({"x": torch.zeros(2100, 3)}, batch_size=100)][:3]
         [100, 100, 100]
     """

@@ -20,7 +20,7 @@ _POOL_BYTES = 1 << 25
 class Spill:
     """A float32 matrix in a file with no name, which vanishes however the process ends.
 
-    Example:
+    Examples:
         >>> spill = Spill()
         >>> spill.append({"x": torch.arange(6.0).view(3, 2), "share": torch.full((3, 1), 5.0)})
         >>> spill.batch(spill.read(1, 2))

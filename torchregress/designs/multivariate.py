@@ -35,7 +35,7 @@ class KnownDensity(Design):
         return Rows.from_arrays(pd.DataFrame(x).add_prefix("x"), pd.DataFrame(y).add_prefix("y"))
 
     def smallest_log_volume(self, x: np.ndarray, coverage: float) -> np.ndarray:
-        """The log-volume of each row's highest-density region: E[1{p(e) ≥ level} / p(e)], times the Jacobian."""
+        """Each row's highest-density region has the volume E[1{p(e) ≥ level} / p(e)] times the Jacobian."""
         draws = 200_000
         heights = np.sort(self.noise_log_density(self.noise(draws, np.random.default_rng(0))))
         return special.logsumexp(-heights[-round(coverage * draws) :]) - np.log(draws) + self.log_jacobian(x)

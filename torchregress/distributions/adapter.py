@@ -20,7 +20,7 @@ from torchregress.errors import InputError
 def as_law(distribution: Distribution) -> Law:
     """The law of a distribution whose draws have shape (n,) or (n, d).
 
-    Example:
+    Examples:
         >>> law = as_law(torch.distributions.Exponential(torch.ones(5)))
         >>> law.batch_shape, law.event_shape, law.low
         (torch.Size([5]), torch.Size([1]), 0.0)

@@ -41,7 +41,7 @@ class Amount(Family):
 class Gamma(Amount):
     """The Gamma law with shape 1/φ.
 
-    Example:
+    Examples:
         >>> Gamma(torch.tensor(0.0), torch.tensor(0.0)).cdf(torch.tensor(1.0))
         tensor(0.6321)
     """
@@ -66,7 +66,7 @@ class Gamma(Amount):
 class InverseGaussian(Amount):
     """p(y) = (2π φ y³)^(-1/2) exp(-(y - μ)² / (2 φ μ² y)).
 
-    Example:
+    Examples:
         >>> InverseGaussian(torch.tensor(0.0), torch.tensor(0.0)).cdf(torch.tensor(1.0))
         tensor(0.6681)
     """
@@ -97,7 +97,7 @@ class Tweedie(Amount):
     `log_prob` is the log of the mass P(0) at zero, and of the density elsewhere. Its series and the CDF's
     are summed around their largest terms, with a stride where neighbouring terms hardly differ.
 
-    Example:
+    Examples:
         >>> law = Tweedie(torch.tensor(0.0), torch.tensor(0.0), p=1.5)
         >>> law.log_prob(torch.tensor(0.0)), law.cdf(torch.tensor(0.0))
         (tensor(-2.), tensor(0.1353))

@@ -27,7 +27,7 @@ class Count(Family):
 class Poisson(Count):
     """P(y) = λʸ exp(-λ) / y!
 
-    Example:
+    Examples:
         >>> Poisson(torch.tensor(0.0)).cdf(torch.tensor(1.0))
         tensor(0.7358)
     """
@@ -82,7 +82,7 @@ class NegativeBinomialLogMass(torch.autograd.Function):
 class NegativeBinomial(Count):
     """A Poisson count whose rate is Gamma distributed: the mean is μ and the variance μ + μ²/θ.
 
-    Example:
+    Examples:
         >>> NegativeBinomial(torch.tensor(2.0).log(), torch.tensor(4.0).log()).variance
         tensor(3.)
     """
@@ -115,7 +115,7 @@ class NegativeBinomial(Count):
 class ZeroInflatedPoisson(Count):
     """Zero with probability π = sigmoid(logits), and otherwise a Poisson count.
 
-    Example:
+    Examples:
         >>> ZeroInflatedPoisson(torch.tensor(4.0).log(), torch.tensor(0.0)).mean
         tensor(2.)
     """

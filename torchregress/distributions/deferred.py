@@ -19,7 +19,7 @@ class Deferred(Law):
         inputs: Tensors with the rows on their first axis.
         size: The number of rows in a piece.
 
-    Example:
+    Examples:
         >>> from torchregress.distributions import as_law
         >>> def predict(rows):
         ...     return as_law(torch.distributions.Normal(rows["x"], 1))

@@ -19,7 +19,7 @@ class Ensemble(Law):
         family: Maps outputs (..., n, outputs) to a distribution of batch shape (..., n, d), with a `cdf`.
         outputs: Each member's outputs, (M, n, outputs).
 
-    Example:
+    Examples:
         >>> law = Ensemble(lambda loc: torch.distributions.Normal(loc, 3.0), torch.tensor([[[0.0]], [[8.0]]]))
         >>> law.mean.item(), law.aleatoric.item(), law.epistemic.item(), law.stddev.item()
         (4.0, 9.0, 16.0, 5.0)

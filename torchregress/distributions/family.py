@@ -51,7 +51,7 @@ class Family(Distribution):
 def clip(x: Tensor, low: float | None = -LOG_LIMIT, high: float | None = LOG_LIMIT) -> Tensor:
     """Clamp `x` but let its gradient through, so that an output that has gone too far can come back.
 
-    Example:
+    Examples:
         >>> x = torch.tensor(100.0, requires_grad=True)
         >>> clip(x).item(), torch.autograd.grad(clip(x), x)[0].item()
         (40.0, 1.0)

@@ -51,7 +51,7 @@ def create_flow_model(
             autoregressive, so a draw costs a pass for each target. The second couples halves, in one pass.
         n_transforms: By default 3, or as many couplings as let every target depend on every other.
 
-    Example:
+    Examples:
         >>> create_flow_model(3, context_dim=2)(torch.zeros(5, 2)).sample((7,)).shape
         torch.Size([7, 5, 3])
     """
@@ -168,7 +168,7 @@ class FlowLaw(Law):
         outputs: Each member's outputs as `Whitened` reads them, (M, n, outputs).
         d: The number of targets.
 
-    Example:
+    Examples:
         >>> law = FlowLaw(create_flow_model(1, 4), torch.zeros(2, 3, 6), d=1)
         >>> law.icdf(torch.tensor(0.975)).round(decimals=2)[0]
         tensor([1.9600])

@@ -45,7 +45,7 @@ class Tailed(Family):
 class Gaussian(Tailed):
     """N(loc, exp(log_variance)).
 
-    Example:
+    Examples:
         >>> law = Gaussian(torch.tensor(0.0), torch.tensor(0.0))
         >>> round(law.log_survival(torch.tensor(10.0)).item(), 2)
         -53.23
@@ -83,7 +83,7 @@ class Gaussian(Tailed):
 class SmallestExtreme(Tailed):
     """The law of a Weibull variable's logarithm: P(Y > y) = exp(-eᶻ), z = (y - loc) / exp(log_scale).
 
-    Example:
+    Examples:
         >>> SmallestExtreme(torch.tensor(0.0), torch.tensor(0.0)).log_survival(torch.tensor(0.0)).item()
         -1.0
     """
@@ -123,7 +123,7 @@ class SmallestExtreme(Tailed):
 class StudentT(Family):
     """loc + exp(log_scale) · T, where T follows Student's law with `df` degrees of freedom.
 
-    Example:
+    Examples:
         >>> cauchy = StudentT(torch.tensor(0.0), torch.tensor(0.0), torch.tensor(1.0))
         >>> cauchy.cdf(torch.tensor(1.0)).item()
         0.75

@@ -53,7 +53,7 @@ class GaussianMixture(Law):
         centres: μ, (n, K, d).
         factors: L, lower triangular with a positive diagonal, (n, K, d, d).
 
-    Example:
+    Examples:
         >>> law = GaussianMixture(torch.zeros(1, 2), torch.tensor([[[-1.0], [3.0]]]), torch.ones(1, 2, 1, 1))
         >>> law.mean.item(), law.variance.item()
         (1.0, 5.0)

@@ -47,7 +47,7 @@ class Exponentiated(Tailed):
 class LogNormal(Exponentiated):
     """log Y ~ N(loc, exp(log_scale)²).
 
-    Example:
+    Examples:
         >>> LogNormal(torch.tensor(0.0), torch.tensor(0.0)).mean
         tensor(1.6487)
     """
@@ -62,7 +62,7 @@ class LogNormal(Exponentiated):
 class Weibull(Exponentiated):
     """P(Y > y) = exp(-(y / λ)ᵏ), with λ = exp(loc) and k = exp(-log_scale).
 
-    Example:
+    Examples:
         >>> Weibull(torch.tensor(0.0), torch.tensor(0.0)).log_survival(torch.tensor(2.0))
         tensor(-2.)
     """
@@ -80,7 +80,7 @@ def censored_log_prob(law: Tailed, lower: Tensor, upper: Tensor) -> Tensor:
 
     Either end may be infinite. Values and gradients stay accurate far into both tails.
 
-    Example:
+    Examples:
         >>> law = Gaussian(torch.tensor(0.0), torch.tensor(0.0))
         >>> censored_log_prob(law, torch.tensor([0.0, 0.0, -1.0]), torch.tensor([0.0, torch.inf, 1.0]))
         tensor([-0.9189, -0.6931, -0.3817])

@@ -17,7 +17,7 @@ class Transformed(Law):
 
     An atom at the lower end of the support keeps its mass, which has no units.
 
-    Example:
+    Examples:
         >>> from torchregress.distributions import as_law
         >>> units = Units(1)
         >>> _ = units.centre.fill_(10), units.spread.fill_(2)
@@ -98,7 +98,7 @@ class Transformed(Law):
 class Scalar(Distribution):
     """A law of one target without its last axis: batch shape (n,), event shape ().
 
-    Example:
+    Examples:
         >>> from torchregress.distributions import as_law
         >>> Scalar(as_law(torch.distributions.Normal(torch.zeros(5, 1), 1))).sample((3,)).shape
         torch.Size([3, 5])

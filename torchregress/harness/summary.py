@@ -16,7 +16,7 @@ def summary(
 ) -> str:
     """The headline figures of metrics.json, then each problem in the report's findings and one cure.
 
-    Example:
+    Examples:
         >>> print(summary({"n_test": 600, "n_calibration": 210, "coverage": 0.9, "rmse": 1.25}))
         Rows       600 to test, 210 to calibrate
         Coverage   90.0% in the region

@@ -46,7 +46,7 @@ class PosteriorEstimator:
         model_: The fitted network, in the prior's working coordinates.
         facts_: What the fit found: its `density`, `n_simulations`, `n_dropped` and `validation_loss`.
 
-    Example:
+    Examples:
         >>> prior = torch.distributions.Normal(torch.zeros(2), 1.0)
         >>> theta = prior.sample((1000,))
         >>> estimator = PosteriorEstimator(prior, options={"trainer.max_epochs": 0})

@@ -71,7 +71,7 @@ class RegressionCalibration:
     Args:
         sigma_u: Standard deviations as a number, (p,) or (n, p), or covariances (p, p) or (n, p, p).
 
-    Example:
+    Examples:
         >>> W = torch.randn(10_000, 1) + torch.randn(10_000, 1)
         >>> round((RegressionCalibration(sigma_u=1.0).fit_transform(W).std() / W.std()).item(), 1)
         0.5
@@ -127,7 +127,7 @@ class SIMEX:
         sigma_u: The noise, as for `RegressionCalibration`.
         n_simulations: How many models are averaged at each positive λ.
 
-    Example:
+    Examples:
         >>> def train(_, X, y):
         ...     slopes = torch.linalg.lstsq(X, y).solution
         ...     return lambda X: X @ slopes

@@ -114,7 +114,7 @@ class CensoredGaussianNLLLoss(CensoredLikelihood):
     With z = (y - μ)/σ, a right-censored entry costs -log Φ(-z), a left-censored one -log Φ(z), and an
     interval -log[Φ(z_upper) - Φ(z_lower)]. See `CensoredLoss` for the call.
 
-    Example:
+    Examples:
         >>> y_pred = torch.full((3,), 2.0), torch.full((3,), 4.0).log()
         >>> CensoredGaussianNLLLoss("none")(y_pred, torch.full((3,), 3.0), torch.tensor([0, 1, -1]))
         tensor([1.7371, 1.1759, 0.3689])
@@ -134,7 +134,7 @@ class AFTLoss(CensoredLikelihood):
 
     `y_pred` is (loc, log scale), as a pair or one tensor (n, 2d). See `CensoredLoss` for the call.
 
-    Example:
+    Examples:
         >>> AFTLoss()(torch.zeros(1, 2), torch.ones(1, 1), censoring=torch.ones(1, 1))
         tensor(0.6931)
     """
@@ -156,7 +156,7 @@ class AFTLoss(CensoredLikelihood):
 class WeibullAFTLoss(AFTLoss):
     """The Weibull model P(Y > y) = exp(-(y / exp(loc))^(1/scale)), called like `AFTLoss`.
 
-    Example:
+    Examples:
         >>> WeibullAFTLoss()(torch.zeros(1, 2), torch.full((1, 1), 2.0), censoring=torch.ones(1, 1))
         tensor(2.)
     """
@@ -170,7 +170,7 @@ class CensoredQuantileLoss(CensoredLoss, QuantileLoss):
     A prediction inside an interval costs nothing, so the fit is the true quantile only where that lies
     outside the censored rows' intervals. See `CensoredLoss` for the call.
 
-    Example:
+    Examples:
         >>> CensoredQuantileLoss(0.9, "none")(torch.zeros(2), torch.ones(2), torch.tensor([1, -1]))
         tensor([0.9000, 0.0000])
     """

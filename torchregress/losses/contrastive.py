@@ -36,7 +36,7 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         d: The number of parameters, for a method, which builds its own flow.
         context_dim, flow_type, n_transforms, hidden_features, n_negatives, members: A method's sizes.
 
-    Example:
+    Examples:
         >>> from torchregress.losses import create_flow_model
         >>> loss = ContrastiveFlowLoss(create_flow_model(3, context_dim=2), temperature=0.7)
         >>> value = loss(torch.randn(8, 2), torch.randn(8, 3), negative_context=torch.randn(8, 4, 2))

@@ -22,7 +22,7 @@ class RegressionCalibrationLoss(FunctionalEIVLoss):
     gets the prediction that suits it. Called directly, its `x` and `sigma_x` are the results of
     `RegressionCalibration.posterior`.
 
-    Example:
+    Examples:
         >>> W, loss = torch.randn(5, 1), RegressionCalibrationLoss(lambda x: 2 * x)
         >>> x, covariance = RegressionCalibration(0.1).fit(W).posterior(W)
         >>> loss(x, 2 * W, sigma_x=covariance[None], sigma_y=1.0).shape
@@ -58,7 +58,7 @@ class SIMEXLoss(MSELoss):
     Args:
         lambdas, extrapolation_order: As for `SIMEX`.
 
-    Example:
+    Examples:
         >>> [round(weight) for weight in SIMEXLoss(lambdas=[1, 2]).weights]
         [3, -3, 1]
     """

@@ -35,7 +35,7 @@ class NegativeBinomialNLLLoss(CountLoss):
     `y_pred` is (log μ, log θ), as a pair or one tensor (n, 2d). It may also be log μ alone, with a known
     `theta=` in the call, which defaults to 1.
 
-    Example:
+    Examples:
         >>> NegativeBinomialNLLLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]), theta=1.5)
         tensor(2.1670)
     """
@@ -69,7 +69,7 @@ class ZeroInflatedPoissonNLLLoss(CountLoss):
 
     `y_pred` is (log λ, logit π), as a pair or one tensor (n, 2d), or log λ with `pi_logits=` in the call.
 
-    Example:
+    Examples:
         >>> y_pred = torch.tensor([[2.0, 1 / 3]]).log()
         >>> ZeroInflatedPoissonNLLLoss()(y_pred, torch.zeros(1, 1))
         tensor(1.0455)

@@ -27,7 +27,7 @@ class TweedieLoss(RateLoss):
     A deviance fits the mean alone. As a method, `finish` then scales the means by one factor, so that their
     total on the training rows is the actual one, and fits φ by maximum likelihood to complete the law.
 
-    Example:
+    Examples:
         >>> TweedieLoss(p=1.5)(torch.tensor([2.0]).log(), torch.tensor([0.0]))
         tensor(2.8284)
     """
@@ -111,7 +111,7 @@ class TweedieLoss(RateLoss):
 class PoissonDevianceLoss(TweedieLoss):
     """Half the Poisson deviance, λ - y + y log(y/λ). `y_pred` is log λ.
 
-    Example:
+    Examples:
         >>> PoissonDevianceLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]))
         tensor(0.2164)
     """
@@ -123,7 +123,7 @@ class PoissonDevianceLoss(TweedieLoss):
 class GammaLoss(TweedieLoss):
     """Half the Gamma deviance, log(μ/y) + y/μ - 1, for y > 0. `y_pred` is log μ.
 
-    Example:
+    Examples:
         >>> GammaLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]))
         tensor(0.0945)
     """
@@ -135,7 +135,7 @@ class GammaLoss(TweedieLoss):
 class InverseGaussianLoss(TweedieLoss):
     """Half the inverse Gaussian deviance, (y - μ)² / (2 y μ²), for y > 0. `y_pred` is log μ.
 
-    Example:
+    Examples:
         >>> InverseGaussianLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]))
         tensor(0.0417)
     """

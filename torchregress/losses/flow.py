@@ -36,7 +36,7 @@ class NormalizingFlowLoss(NetworkLoss):
         context_dim: The size of a context. A method needs it for a flow of your own too.
         members: For a method, the size of its ensemble: each member gets its own flow.
 
-    Example:
+    Examples:
         >>> loss = NormalizingFlowLoss(create_flow_model(2, context_dim=4))
         >>> round(loss(torch.randn(8, 4), torch.zeros(8, 2)).item(), 3)
         1.838

@@ -24,7 +24,7 @@ class GaussianNLLLoss(Likelihood):
         fixed_variance: A known v. Then `y_pred` holds the means alone.
         min_variance: The floor that stops the variance from collapsing on to single rows.
 
-    Example:
+    Examples:
         >>> mean, log_variance = torch.tensor([2.0]), torch.tensor([4.0]).log()
         >>> GaussianNLLLoss()((mean, log_variance), torch.tensor([3.0]))
         tensor(1.7371)
@@ -63,7 +63,7 @@ class BetaNLLLoss(GaussianNLLLoss):
     likelihood, and at β = 1 the mean has the gradient of squared error. Its value is no proper score, so
     `criterion` is the plain likelihood.
 
-    Example:
+    Examples:
         >>> mean, log_variance = torch.tensor([2.0]), torch.tensor([4.0]).log()
         >>> BetaNLLLoss(beta=0.5)((mean, log_variance), torch.tensor([3.0]))
         tensor(3.4742)
@@ -103,7 +103,7 @@ class MultivariateGaussianLoss(Loss):
     Args:
         jitter: What is added to the diagonal of Σ.
 
-    Example:
+    Examples:
         >>> MultivariateGaussianLoss()(torch.zeros(5, 2), torch.ones(5, 2), torch.eye(2))
         tensor(2.8379)
     """

@@ -93,7 +93,7 @@ class DensityWeightedLoss(RarityLoss):
         kernel_width: The bandwidth, in the target's units; as a method, in those of training.
         reweight_factor: From 0, for equal weights, to 1.
 
-    Example:
+    Examples:
         >>> loss = DensityWeightedLoss()
         >>> loss.fit_density(torch.tensor([0.0, 0.0, 0.0, 10.0]))
         >>> loss.weight(torch.tensor([0.0, 10.0]))
@@ -130,7 +130,7 @@ class LDSLoss(RarityLoss):
         kernel_width: In bins.
         reweight_factor: From 0, for equal weights, to 1.
 
-    Example:
+    Examples:
         >>> loss = LDSLoss()
         >>> loss.fit(torch.tensor([0.0, 0.0, 0.0, 10.0]))
         >>> loss.weight(torch.tensor([0.0, 10.0]))
@@ -164,7 +164,7 @@ class LDSLoss(RarityLoss):
 class FocalRLoss(ReweightedLoss):
     """sigmoid(β |r|)^γ times the base loss, which stresses rows with large errors (Yang et al., 2021).
 
-    Example:
+    Examples:
         >>> FocalRLoss(beta=0.2, gamma=1.0)(torch.zeros(1), torch.tensor([2.0]))
         tensor(2.3948)
     """
@@ -191,7 +191,7 @@ class PropensityWeightedLoss(ReweightedLoss):
         clip_min, clip_max: The limits of p.
         normalize_weights: Whether to divide the weights by their mean.
 
-    Example:
+    Examples:
         >>> PropensityWeightedLoss()(torch.zeros(2), torch.tensor([0.0, 2.0]), torch.tensor([0.6, 0.2]))
         tensor(3.)
     """

@@ -24,7 +24,7 @@ class MixtureDensityLoss(Loss):
     "full" covariance the scales give way to K row-major lower triangles T, whose diagonals are made
     positive in the same way, and TTᵀ is the precision.
 
-    Example:
+    Examples:
         >>> loss = MixtureDensityLoss(n_components=2, n_features=1)
         >>> y_pred = torch.tensor([[0.0, 0.0, -2.0, 2.0, 0.54, 0.54]])
         >>> round(loss(y_pred, torch.tensor([[2.0]])).item(), 2)
@@ -124,7 +124,7 @@ class AnchoredMixtureLoss(Loss):
         K: The number of components.
         mode, rank: The form of each precision, as in `PrecisionFactor`.
 
-    Example:
+    Examples:
         >>> loss = AnchoredMixtureLoss(d=2, K=3)
         >>> round(loss(torch.zeros(5, loss.n_outputs(2)), torch.zeros(5, 2)).item(), 3)
         1.838

@@ -175,7 +175,7 @@ class FunctionalEIVLoss(NoisyInputLoss):
     It gives noisier rows less weight and wider predictions, but hardly removes the attenuation of slopes.
     As a method, the network also learns a variance to add to Σy.
 
-    Example:
+    Examples:
         >>> loss = FunctionalEIVLoss(lambda x: 2 * x, sigma_x=0.5)
         >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
         1.419
@@ -201,7 +201,7 @@ class StructuralEIVLoss(FunctionalEIVLoss):
         correlation: Their correlation instead, as a number or (d, p). It has no units and follows each row's
             sigmas, so it is the form that a method takes.
 
-    Example:
+    Examples:
         >>> loss = StructuralEIVLoss(lambda x: 2 * x, sigma_x=0.5, sigma_y=1.0, sigma_xy=[[0.25]])
         >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
         1.419
@@ -253,7 +253,7 @@ class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
     Args:
         max_iterations: How many Gauss-Newton steps find ξ. One is exact for a linear f.
 
-    Example:
+    Examples:
         >>> loss = OrthogonalDistanceRegressionLoss(lambda x: x, sigma_x=1.0, sigma_y=1.0)
         >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
         0.5

@@ -36,7 +36,7 @@ class PointLoss(Loss):
 class MSELoss(PointLoss):
     """(y - ŷ)², whose minimum is the mean.
 
-    Example:
+    Examples:
         >>> MSELoss()(torch.zeros(2), torch.tensor([1.0, 3.0]), weights=torch.tensor([3.0, 1.0]))
         tensor(3.)
     """
@@ -48,7 +48,7 @@ class MSELoss(PointLoss):
 class MAELoss(PointLoss):
     """|y - ŷ|, whose minimum is the median.
 
-    Example:
+    Examples:
         >>> MAELoss()(torch.zeros(2), torch.tensor([1.0, torch.nan]), mask=torch.tensor([True, False]))
         tensor(1.)
     """

@@ -49,7 +49,7 @@ def shifted_start(batch: Batch, levels: Sequence[float]) -> tuple[Tensor, Tensor
 class QuantileLoss(PointLoss):
     """The pinball loss max(q r, (q - 1) r) of r = y - ŷ, whose minimum is the quantile q.
 
-    Example:
+    Examples:
         >>> QuantileLoss(quantile=0.9)(torch.zeros(1), torch.ones(1))
         tensor(0.9000)
     """
@@ -68,7 +68,7 @@ class QuantileLoss(PointLoss):
 class ExpectileLoss(QuantileLoss):
     """2 r² times τ where r ≥ 0, and times 1 - τ elsewhere. At τ = ½ it is the squared error.
 
-    Example:
+    Examples:
         >>> ExpectileLoss(expectile=0.9)(torch.zeros(1), torch.ones(1))
         tensor(1.8000)
     """
@@ -86,7 +86,7 @@ class MultiQuantileLoss(PointLoss):
     `y_pred` is (n, Q, d), or (n, Q·d) with all targets of the first level first. As a method it sorts its
     predictions, so they never cross.
 
-    Example:
+    Examples:
         >>> MultiQuantileLoss([0.1, 0.9])(torch.tensor([[-1.0, 1.0]]), torch.zeros(1, 1))
         tensor(0.1000)
     """
@@ -137,7 +137,7 @@ class MultiQuantileLoss(PointLoss):
 class MultiExpectileLoss(MultiQuantileLoss):
     """The mean expectile loss over Q ascending levels, with the shapes of `MultiQuantileLoss`.
 
-    Example:
+    Examples:
         >>> MultiExpectileLoss([0.1, 0.9])(torch.tensor([[-1.0, 1.0]]), torch.zeros(1, 1))
         tensor(0.2000)
     """
@@ -153,7 +153,7 @@ class QuantileCrossoverLoss(MultiQuantileLoss):
 
     Give it unsorted outputs: after `NonCrossingSort` the penalty is always 0.
 
-    Example:
+    Examples:
         >>> QuantileCrossoverLoss([0.1, 0.9])(torch.tensor([[1.0, -1.0]]), torch.zeros(1, 1))
         tensor(20.9000)
     """
@@ -178,7 +178,7 @@ class QuantileCrossoverLoss(MultiQuantileLoss):
 class ExpectileCrossoverLoss(QuantileCrossoverLoss):
     """`QuantileCrossoverLoss` with the expectile loss in place of the pinball loss.
 
-    Example:
+    Examples:
         >>> ExpectileCrossoverLoss([0.1, 0.9])(torch.tensor([[1.0, -1.0]]), torch.zeros(1, 1))
         tensor(21.8000)
     """

@@ -117,7 +117,7 @@ class NeuralRatioLoss(Contrast):
         d: The number of parameters, for a method, which builds its own classifier.
         context_dim, hidden_dims, n_negatives, members: A method's sizes.
 
-    Example:
+    Examples:
         >>> loss = NeuralRatioLoss(build_ratio_classifier(2, 3))
         >>> round(loss(torch.randn(8, 2), torch.randn(8, 3), torch.randn(8, 4, 2)).item(), 1)
         1.4

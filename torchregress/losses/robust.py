@@ -48,7 +48,7 @@ class RobustLoss(PointLoss):
 class WeightedHuberLoss(RobustLoss):
     """r²/2 where |r| ≤ δ, and δ (|r| - δ/2) beyond. It is convex, so points of high leverage can still win.
 
-    Example:
+    Examples:
         >>> WeightedHuberLoss(delta=1.0)(torch.zeros(1), torch.tensor([3.0]))
         tensor(2.5000)
     """
@@ -64,7 +64,7 @@ class WeightedHuberLoss(RobustLoss):
 class CauchyLoss(RobustLoss):
     """log(1 + r²/c²), whose influence is 2r / (c² + r²).
 
-    Example:
+    Examples:
         >>> CauchyLoss(c=1.0)(torch.zeros(1), torch.tensor([2.0]))
         tensor(1.6094)
     """
@@ -80,7 +80,7 @@ class CauchyLoss(RobustLoss):
 class TukeyBiweightLoss(RobustLoss):
     """(c²/6) [1 - (1 - r²/c²)³] where |r| ≤ c. Beyond c it is flat, so it needs a good start.
 
-    Example:
+    Examples:
         >>> TukeyBiweightLoss()(torch.zeros(1), torch.tensor([2.0]))
         tensor(1.6577)
     """
@@ -99,7 +99,7 @@ class BarronLoss(RobustLoss):
 
     α = 2 is x²/2, α = 1 a smooth absolute error, α = 0 is log(1 + x²/2), and α = -∞ is 1 - exp(-x²/2).
 
-    Example:
+    Examples:
         >>> BarronLoss(alpha=1.0)(torch.zeros(1), torch.tensor([2.0]))
         tensor(1.2361)
     """
@@ -122,7 +122,7 @@ class AdaptiveRobustLoss(RobustLoss):
 
     Without the last two terms the loss would fall for ever as c grew. Give `parameters()` to the optimiser.
 
-    Example:
+    Examples:
         >>> AdaptiveRobustLoss()(torch.zeros(1), torch.zeros(1)).detach()
         tensor(1.1855)
     """
@@ -185,7 +185,7 @@ class StudentTLoss(Likelihood):
     Args:
         df: A known ν > 0. Then `y_pred` has only its first two parts.
 
-    Example:
+    Examples:
         >>> StudentTLoss(df=1)(torch.zeros(1, 2), torch.ones(1, 1))
         tensor(1.8379)
     """

@@ -46,7 +46,7 @@ class SLSLoss(Loss):
         Braun, Jordan and Bach (2026), Super-Level-Set Regression: Conditional Quantiles via Volume
         Minimization, arXiv:2605.06210.
 
-    Example:
+    Examples:
         >>> loss = SLSLoss(d=2, context_dim=8, K=2)
         >>> context, y = torch.randn(32, 8), torch.randn(32, 2)
         >>> bool(loss(context, y, step=600) == loss(context, y, step=600))

@@ -17,7 +17,7 @@ def robust_start(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
 
     The search follows Rousseeuw and Van Driessen (2006). It draws from a generator of its own.
 
-    Example:
+    Examples:
         >>> x = torch.linspace(-1, 1, 100)[:, None]
         >>> y = 2 * x + 0.01 * torch.randn(100, 1)
         >>> x[:30] += 10
@@ -39,7 +39,7 @@ def without_levers(batch: Batch) -> Batch:
 
     A loss that only bounds a residual's influence still lets such a row pull a line as far as it likes.
 
-    Example:
+    Examples:
         >>> x, y = torch.randn(2, 100, 1)
         >>> y += 5 * x
         >>> x[:3] = 20

@@ -23,7 +23,7 @@ class RegressionModule(LightningModule):
     Args:
         optimizer: Makes the optimiser from the parameters. Its learning rate is the schedule's peak.
 
-    Example:
+    Examples:
         >>> from torchregress.losses import GaussianNLLLoss
         >>> module = RegressionModule(torch.nn.Linear(3, 2), GaussianNLLLoss())
         >>> module.training_step((torch.randn(8, 3), torch.randn(8, 1)), 0).shape
@@ -81,8 +81,8 @@ class RegressionModule(LightningModule):
         loss, self._losses = self.trainer.strategy.reduce(torch.stack(self._losses).mean()), []
         if not loss.isfinite():
             raise InputError(
-                f"The training loss became {loss.item()} in epoch {self.current_epoch}. Look for extreme values "
-                "in the data, or lower trainer.learning_rate."
+                f"The training loss became {loss.item()} in epoch {self.current_epoch}. Look for extreme "
+                "values in the data, or lower trainer.learning_rate."
             )
         self.log("train_loss", loss, prog_bar=True)
 

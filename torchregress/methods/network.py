@@ -62,7 +62,8 @@ def _choose(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) 
     chosen, nonlinear = _trial(spec | {"method": method}, data, train, plan)
     if choose_k and nonlinear:
         # A linear model's residuals say little of the shapes that a network will find.
-        method["K"] = max(method["K"], *component_counts(data.n_training, len(spec["data"]["targets"]), 20))
+        affordable = component_counts(data.n_training, len(spec["data"]["targets"]), rows_each=40)
+        method["K"] = max(method["K"], *affordable)
     if backbone.get("width", 1) is None:
         chosen["width"] = plan.width
     return spec | {"method": method, "backbone": backbone | chosen}

@@ -18,7 +18,7 @@ class SOAP(torch.optim.Optimizer):
     Args:
         refresh: The number of steps between updates of the eigenbases.
 
-    Example:
+    Examples:
         >>> weight, wanted = torch.nn.Parameter(torch.zeros(3, 2)), torch.randn(3, 2)
         >>> optimizer = SOAP([weight], lr=0.03)
         >>> for _ in range(300):

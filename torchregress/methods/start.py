@@ -15,15 +15,16 @@ from torchregress.methods.stopping import surely_lower
 from torchregress.regression import ridge
 
 
-def component_counts(n: int, d: int, rows_each: int) -> list[int]:
-    """Those K of 1, 2, 4 and 8 that leave about twice `rows_each` of `n` rows for each parameter."""
-    return [K for K in (1, 2, 4, 8) if K == 1 or K * (d + 1) * (d + 2) * rows_each <= n]
+def component_counts(n: int, d: int, *, rows_each: int) -> list[int]:
+    """Those K of 1, 2, 4 and 8 that leave `rows_each` of `n` rows for each parameter."""
+    return [K for K in (1, 2, 4, 8) if K == 1 or K * (d + 1) * (d + 2) / 2 * rows_each <= n]
 
 
 def choose_components(batch: Batch, folds: int = 4) -> int:
     """The smallest K that cross-validation cannot tell from the best, for a linear model's residuals."""
     residuals = whitened_residuals(batch)[-1]
-    candidates, fold = component_counts(*residuals.shape, 6), torch.arange(len(residuals)) % folds
+    n, d = residuals.shape
+    candidates, fold = component_counts(n, d, rows_each=12), torch.arange(n) % folds
     if len(candidates) == 1:
         return 1
 

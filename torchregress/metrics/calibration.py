@@ -34,7 +34,7 @@ def pit(
     Returns:
         Values in [0, 1], shaped like `target`.
 
-    Example:
+    Examples:
         >>> pit(torch.distributions.Normal(torch.zeros(1), 1.0), torch.zeros(1)).item()
         0.5
     """
@@ -54,7 +54,7 @@ def pit(
 def calibration_curve(pit_values: Tensor, levels: Tensor = LEVELS) -> Tensor:
     """The share of rows at or below each predicted quantile: (levels,), or (levels, d) for PIT values (n, d).
 
-    Example:
+    Examples:
         >>> calibration_curve(torch.tensor([0.1, 0.2, 0.3, 0.9]), torch.tensor([0.5])).item()
         0.75
     """
@@ -71,7 +71,7 @@ def calibration_error(prediction: Tensor | Distribution, target: Tensor) -> Tens
 
     Even the true law scores about 0.3 / √n.
 
-    Example:
+    Examples:
         >>> law = torch.distributions.Normal(torch.zeros(1000), 1.0)
         >>> bool(calibration_error(law, torch.randn(1000)) < 0.03)
         True

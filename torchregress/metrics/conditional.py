@@ -45,7 +45,7 @@ class Slab(NamedTuple):
 def coverage_by_group(covered: Tensor, groups: Tensor) -> Slices:
     """Coverage in each group, labelled by the distinct values of `groups` (n,) in ascending order.
 
-    Example:
+    Examples:
         >>> coverage_by_group(torch.tensor([True, False, True]), torch.tensor([7, 7, 9])).coverage.tolist()
         [0.5, 1.0]
     """
@@ -61,7 +61,7 @@ def coverage_by_size(covered: Tensor, size: Tensor, bins: int = 5) -> Slices:
 
     Equal values share a bin, so there may be fewer than `bins`.
 
-    Example:
+    Examples:
         >>> coverage_by_size(torch.tensor([False, True, True, True]), torch.arange(4.0), 2).coverage.tolist()
         [0.5, 1.0]
     """
@@ -85,7 +85,7 @@ def worst_slab_coverage(
         directions: How many random directions to try, besides the axes and the misses' linear trend.
         seed: Fixes the halves and the directions. No global random state is used.
 
-    Example:
+    Examples:
         >>> x = torch.randn(2000, 3)
         >>> worst_slab_coverage(x[:, 1] < 0.7, x).coverage
         0.0
@@ -116,7 +116,7 @@ def error_by_frequency(
     Common values are as dense as the densest half of `reference`, usually the training targets, and rare
     ones as sparse as its sparsest tenth. A class with no rows gets NaN.
 
-    Example:
+    Examples:
         >>> y = torch.randn(1000)
         >>> errors = error_by_frequency(torch.zeros(1000), y, y)
         >>> bool(errors["common"] < errors["medium"] < errors["rare"])

@@ -19,7 +19,7 @@ def joint_coverage(
 ) -> Tensor:
     """The share of rows whose targets all lie in the region at once.
 
-    Example:
+    Examples:
         >>> box, y = (torch.zeros(2, 2), torch.ones(2, 2)), torch.tensor([[0.5, 0.5], [0.5, 2.0]])
         >>> joint_coverage(box, y).item(), marginal_coverage(box, y).tolist()
         (0.5, [1.0, 0.5])
@@ -56,7 +56,7 @@ def censored_coverage(
     Returns:
         The share of rows that are surely covered, and the share that may be: (2,).
 
-    Example:
+    Examples:
         >>> intervals = torch.zeros(2), torch.full((2,), 5.0)
         >>> censored_coverage(intervals, torch.tensor([1.0, 3.0]), torch.tensor([1.0, torch.inf])).tolist()
         [0.5, 1.0]
@@ -80,7 +80,7 @@ def interval_width(
 ) -> Tensor:
     """The mean of upper - lower for each target, (d,). For a region, that of its bounding box.
 
-    Example:
+    Examples:
         >>> interval_width((torch.zeros(2), torch.tensor([1.0, 3.0]))).item()
         2.0
     """
@@ -91,7 +91,7 @@ def interval_width(
 def log_volume(prediction: Intervals, level: float | None = None, *, reduction: Reduction = "mean") -> Tensor:
     """The mean log-volume of the regions, which for one target is the log of their length.
 
-    Example:
+    Examples:
         >>> log_volume((torch.zeros(1, 2), torch.tensor([[2.0, 0.5]]))).item()
         0.0
     """
@@ -103,7 +103,7 @@ def log_volume(prediction: Intervals, level: float | None = None, *, reduction: 
 def binomial_interval(hits: int, rows: int, confidence: float = 0.95) -> tuple[float, float]:
     """The exact (Clopper-Pearson) confidence interval of a coverage measured as hits / rows.
 
-    Example:
+    Examples:
         >>> [round(end, 3) for end in binomial_interval(90, 100)]
         [0.824, 0.951]
     """
@@ -124,7 +124,7 @@ def coverage_range(
     parameters k and n + 1 - k. Tied scores, as of counts, can only raise it. With `n_calibration=None`
     the threshold is taken to be exact, and the number is binomial.
 
-    Example:
+    Examples:
         >>> [round(end, 3) for end in coverage_range(280, 600, 0.9)]
         [0.838, 0.95]
     """

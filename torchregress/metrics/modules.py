@@ -84,7 +84,7 @@ class NLL(RowMean):
 class CRPS(RowMean):
     """The mean of `crps`.
 
-    Example:
+    Examples:
         >>> metric = CRPS()
         >>> metric.update(torch.distributions.Normal(torch.zeros(4), 1.0), torch.zeros(4))
         >>> round(metric.compute().item(), 4)

@@ -23,7 +23,7 @@ def simulation_based_calibration_ranks(
     Returns:
         Ranks as floats, (N, D).
 
-    Example:
+    Examples:
         >>> simulation_based_calibration_ranks(torch.arange(4.0).view(1, 4, 1), torch.tensor([[2.0]]))
         tensor([[2.5000]])
     """
@@ -45,7 +45,7 @@ def sbc_uniformity_pvalue(
         `p_values` and `chi2`, each (D,); `min_p_value`; `bonferroni_min_p_value`, which is the one to
         compare with a significance level; `dof`, `n_ranks`, `n_bins` and `n_posterior_samples`.
 
-    Example:
+    Examples:
         >>> sbc_uniformity_pvalue(torch.arange(100) % 10)["min_p_value"]
         1.0
     """
@@ -107,7 +107,7 @@ def tarp_coverage(
         `alpha` and `coverage`, each (levels,); `tarp_error`, their largest gap; `tarp_error_bound`, which
         an exact posterior exceeds in at most 1% of trials; `n_samples` (N) and `n_posterior_samples` (S).
 
-    Example:
+    Examples:
         >>> result = tarp_coverage(torch.randn(500, 200, 2), torch.randn(500, 2))
         >>> result["tarp_error"] < result["tarp_error_bound"]
         True
@@ -156,7 +156,7 @@ def c2st(reference: Tensor, draws: Tensor, *, folds: int = 5, seed: int = 0) -> 
         folds: The number of cross-validation folds.
         seed: Fixes the folds and the classifier. No global random state is used.
 
-    Example:
+    Examples:
         >>> c2st(torch.randn(100, 2), torch.randn(100, 2) + 10)
         1.0
     """

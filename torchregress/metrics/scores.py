@@ -32,7 +32,7 @@ from torchregress.predictions import Point, Quantiles
 def rmse(prediction: Tensor | Distribution | Quantiles | Point, target: Tensor) -> Tensor:
     """√mean (ŷ - y)², over rows and targets, where ŷ is a law's mean or the median of quantiles.
 
-    Example:
+    Examples:
         >>> rmse(torch.tensor([1.0, 5.0]), torch.tensor([[4.0], [2.0]])).item()
         3.0
     """
@@ -43,7 +43,7 @@ def rmse(prediction: Tensor | Distribution | Quantiles | Point, target: Tensor) 
 def nll(prediction: Distribution, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """-log p(y), joint over a row's targets.
 
-    Example:
+    Examples:
         >>> round(nll(Normal(torch.tensor([2.0]), 2.0), torch.tensor([3.0])).item(), 4)
         1.7371
     """
@@ -58,7 +58,7 @@ def censored_nll(
 
     A right-censored row has an infinite `upper`, and a left-censored row a `lower` of -inf.
 
-    Example:
+    Examples:
         >>> law = Normal(torch.tensor([2.0]), 2.0)
         >>> round(censored_nll(law, torch.tensor([3.0]), torch.tensor([torch.inf])).item(), 4)
         1.1759
@@ -80,7 +80,7 @@ def crps(
     `fair=False` scores their empirical law instead, which suits quasi-random points.
     A `Normal` gets the closed form, and other laws 256 draws, quasi-random where the law has them.
 
-    Example:
+    Examples:
         >>> crps(torch.tensor([[0.0], [1.0], [5.0]]), torch.tensor([3.0])).round(decimals=4).item()
         0.6667
     """
@@ -109,7 +109,7 @@ def energy_score(
     unbiased. With `partners` ≥ m - 1 every pair counts, and this is the exact fair estimator.
     `fair` is as for `crps`.
 
-    Example:
+    Examples:
         >>> energy_score(torch.tensor([[[3.0, 4.0]], [[3.0, 4.0]]]), torch.zeros(1, 2)).item()
         5.0
     """
@@ -144,7 +144,7 @@ def pinball_score(
     Args:
         prediction: `Quantiles`, or values of shape (n, levels) or (n, levels, d) together with `levels`.
 
-    Example:
+    Examples:
         >>> pinball_score(torch.tensor([[1.0]]), torch.tensor([3.0]), [0.75]).item()
         1.5
     """
@@ -165,7 +165,7 @@ def interval_score(
 ) -> Tensor:
     """The width of a central interval plus 2 / (1 - level) times y's distance from it, averaged over targets.
 
-    Example:
+    Examples:
         >>> interval_score((torch.zeros(1), torch.ones(1)), torch.tensor([2.0]), level=0.5).item()
         5.0
     """

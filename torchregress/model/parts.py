@@ -62,7 +62,7 @@ def region_config(spec: Spec) -> Spec:
 def box_levels(coverage: float, d: int) -> list[float]:
     """The two quantile levels that give `d` independent targets a joint coverage.
 
-    Example:
+    Examples:
         >>> box_levels(0.9, 1), box_levels(0.81, 2)
         ([0.05, 0.95], [0.05, 0.95])
     """

@@ -79,7 +79,7 @@ def limits(y: np.ndarray) -> Spec:
 def within(kept: Spec, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
     """Intervals, (n, d), without the values that `limits` rule out.
 
-    Example:
+    Examples:
         >>> within(limits(np.array([[0.0], [4.0]])), torch.tensor([[-1.3]]), torch.tensor([[2.8]]))
         (tensor([[0.]]), tensor([[2.]]))
     """

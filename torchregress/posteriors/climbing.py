@@ -25,7 +25,7 @@ def climb(
     Returns:
         The best points, (..., d), and their values, (...).
 
-    Example:
+    Examples:
         >>> one = torch.ones(2, dtype=torch.float64)
         >>> climb(lambda z: -(z - 0.3).square().sum(-1), 0 * one, one / 4, -one, one)[0]
         tensor([0.3000, 0.3000], dtype=torch.float64)

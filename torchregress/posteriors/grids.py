@@ -22,7 +22,7 @@ def posterior_log_weights(
         log_prior: The candidates' prior log-density, which broadcasts to `log_ratio`.
         log_reference: Likewise, the log-density from which the candidates were drawn.
 
-    Example:
+    Examples:
         >>> posterior_log_weights(torch.tensor([1.0, 3.0]).log()).exp()
         tensor([0.2500, 0.7500])
     """

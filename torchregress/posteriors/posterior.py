@@ -35,7 +35,7 @@ class Posterior(Distribution):
     Attributes:
         acceptance: The share of each observation's proposals that the last `sample` accepted, (n,).
 
-    Example:
+    Examples:
         >>> prior = Prior(torch.distributions.Uniform(0.0, 1.0))
         >>> posterior = Posterior(prior, lambda theta, rows: theta.log().sum(-1), n=1, particles=10_000)
         >>> round(posterior.log_prob(torch.tensor([[0.8]])).exp().item(), 1)

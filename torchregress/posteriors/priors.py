@@ -130,7 +130,7 @@ class Prior:
         prior: A distribution over a number or a vector, or a list of independent ones.
         stretch: Whether a box too is mapped onto the line, so that a uniform prior becomes standard normal.
 
-    Example:
+    Examples:
         >>> from torch.distributions import Exponential, Uniform
         >>> prior = Prior([Uniform(0.0, 2.0), Exponential(1.0)])
         >>> prior.log_prob(torch.tensor([[1.0, 0.0], [3.0, 1.0]])).exp()

@@ -25,7 +25,7 @@ def simulate(theta: Tensor, events: int = 128, leaky: bool = False) -> Tensor:
         leaky: Move the last summary's cut from 0.6 to 0.6 + 0.4ν. That uses the true ν, which real data
             cannot supply, and makes every method look better than it is.
 
-    Example:
+    Examples:
         >>> simulate(prior().sample((5,))).shape
         torch.Size([5, 8])
     """

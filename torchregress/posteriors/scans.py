@@ -42,7 +42,7 @@ class Scan:
         axes: Each parameter's grid values.
         values: The log-likelihoods, (n, *grid).
 
-    Example:
+    Examples:
         >>> prior = Prior(torch.distributions.Uniform(-3.0, 3.0))
         >>> scan = Scan(lambda theta: -(theta[..., 0] - 0.25).square() / 2, prior, n=1)
         >>> [round(value.item(), 2) for value in (scan.best, *scan.interval(0))]

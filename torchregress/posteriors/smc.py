@@ -26,7 +26,7 @@ class Sampler:
     Each stage raises β until half the effective sample is left, resamples, and applies Metropolis moves.
     The particles form two halves that each propose from the other, so none meets a fit to itself.
 
-    Example:
+    Examples:
         >>> log_normal = lambda z: -z.square().sum(-1) / 2
         >>> sampler = Sampler(log_normal, lambda z, rows: log_normal(z - 2))
         >>> particles, _ = sampler.anneal(torch.randn(4000, 1, dtype=torch.float64), torch.arange(1))

@@ -17,7 +17,7 @@ class Box(Region):
         lower, upper: The corners, (n, d), which may be infinite.
         discrete: Whether only whole numbers count. The corners are then whole, and the volume is a count.
 
-    Example:
+    Examples:
         >>> box = Box(torch.zeros(1, 2), torch.tensor([[2.0, 3.0]]))
         >>> box.contains(torch.ones(1, 2)), box.log_volume().exp()
         (tensor([True]), tensor([6.]))
@@ -46,7 +46,7 @@ class Intervals(Region):
         lower, upper: Their ends in ascending order, (n, pieces), with NaN after a row's last.
         discrete: As for `Box`.
 
-    Example:
+    Examples:
         >>> both = Intervals(torch.tensor([[0.0, 5.0]]), torch.tensor([[1.0, 7.0]]))
         >>> both.contains(torch.tensor([[3.0]])), both.log_volume().exp()
         (tensor([False]), tensor([3.]))

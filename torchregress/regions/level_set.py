@@ -29,7 +29,7 @@ class LevelSet(Region):
         refine: Maps the law of some rows, and their index, to costly levels, which replace `level` where they
             are lower. Membership then needs them only in rows that have a point below `level`.
 
-    Example:
+    Examples:
         >>> from torchregress.distributions import as_law
         >>> law = as_law(torch.distributions.Normal(torch.zeros(1), 1))
         >>> LevelSet(law, law.log_prob(torch.ones(1, 1))).log_volume().exp().round(decimals=3)

@@ -39,7 +39,7 @@ class Union(Region):
         factors: L, lower triangular with a positive diagonal, (n, K, d, d).
         radii: r, (n, K). An infinite one makes the row's region the whole space.
 
-    Example:
+    Examples:
         >>> twice = Union(torch.zeros(1, 2, 2), torch.eye(2).expand(1, 2, 2, 2), torch.ones(1, 2))
         >>> round(twice.log_volume().exp().item(), 3)
         3.142

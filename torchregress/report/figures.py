@@ -24,7 +24,7 @@ def panels(
 
     The margins are fixed, since a layout engine would draw everything twice.
 
-    Example:
+    Examples:
         >>> figure, axes = panels(4)
         >>> len(axes)
         4
@@ -56,7 +56,7 @@ def label(axis: Axes, x: str = "", y: str = "", title: str = "") -> None:
 def short(text: object, limit: int = 40) -> str:
     """One line of at most `limit` printable characters, which keeps both ends.
 
-    Example:
+    Examples:
         >>> short("a very long name", 9)
         'a ve…name'
     """

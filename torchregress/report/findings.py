@@ -70,7 +70,7 @@ def best_cure(findings: Mapping[str, Finding]) -> str | None:
 def suggestion(method: str, command: Sequence[str] | None) -> str:
     """The command that tries another method on the same data, quoted for a POSIX shell.
 
-    Example:
+    Examples:
         >>> suggestion("mdn", ["torchregress", "train", "method=gaussian", "dataset.target=[a,b]"])
         "torchregress train 'dataset.target=[a,b]' method=mdn"
     """
@@ -87,7 +87,7 @@ def largest(values: Tensor) -> tuple[float, int]:
 def too_few(hits: Tensor | float, rows: Tensor | int, rate: Tensor | float) -> Tensor:
     """P(Binomial(rows, rate) ≤ hits).
 
-    Example:
+    Examples:
         >>> too_few(0, 2, 0.5).item()
         0.25
     """
@@ -110,7 +110,7 @@ def above_zero(values: Tensor) -> Tensor:
 def number(value: Tensor | float) -> str:
     """Four significant digits.
 
-    Example:
+    Examples:
         >>> number(12345.678), number(0.0123456), number(math.nan)
         ('12,346', '0.01235', '–')
     """
@@ -122,7 +122,7 @@ def number(value: Tensor | float) -> str:
 def with_error(mean: float, error: float) -> str:
     """A mean and its standard error, both to the error's second digit.
 
-    Example:
+    Examples:
         >>> with_error(4.02, 0.0231), with_error(4.02, math.nan)
         ('4.020 ± 0.023', '4.02')
     """

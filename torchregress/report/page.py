@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchregress.evaluation import evaluate, gather
 from torchregress.model import Model
 from torchregress.report import plots
+from torchregress.report.evaluation import evaluate, gather
 from torchregress.report.evidence import Evidence
 from torchregress.report.figures import embed
 from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion

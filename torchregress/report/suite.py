@@ -21,7 +21,7 @@ def summarise(rows: Rows, keys: Sequence[str], columns: Sequence[str] | None = N
 
     By default the columns are all the numeric ones but `seed`. Missing values are left out.
 
-    Example:
+    Examples:
         >>> summary = summarise([{"method": "a", "rmse": 1.0}, {"method": "a", "rmse": 3.0}], ["method"])
         >>> summary.loc["a", "rmse"].tolist()
         [2.0, 1.0, 2.0]

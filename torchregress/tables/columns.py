@@ -52,7 +52,7 @@ _CURES = {
 def as_numbers(column: pd.Series) -> np.ndarray:
     """The column as float64, NaN for a gap.
 
-    Example:
+    Examples:
         >>> as_numbers(pd.Series(["1,5", "n/a", "1.200,25"])).tolist()
         [1.5, nan, 1200.25]
     """
@@ -81,7 +81,7 @@ def _label(text: str) -> str:
 def as_labels(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each row's index into the column's sorted labels, which ignore letter case and extra spaces.
 
-    Example:
+    Examples:
         >>> codes, labels = as_labels(pd.Series(["Oslo ", "NA", "OSLO"]))
         >>> codes.tolist(), labels
         ([1, 0, 1], ['', 'oslo'])

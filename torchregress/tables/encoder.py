@@ -35,7 +35,7 @@ class Encoder:
         continuous: The indices of the outputs that are numbers with more than two values.
         readings: How each column was read, those left out included.
 
-    Example:
+    Examples:
         >>> table = pd.DataFrame({"area": [50, None, 90, 70], "town": ["Oslo", "oslo ", "Bern", "Bern"]})
         >>> encoder = Encoder.fit(table)
         >>> encoder.names, encoder.transform(table).shape

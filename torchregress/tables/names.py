@@ -12,7 +12,7 @@ from torchregress.errors import InputError, unknown
 def key(name: object) -> str:
     """What is left of a name without its letter case, spaces and underscores.
 
-    Example:
+    Examples:
         >>> key(" Lot area") == key("lot_area")
         True
     """
@@ -60,7 +60,7 @@ class Header:
 def names_a_code(name: str) -> bool:
     """Whether a column's name says that its numbers are labels rather than amounts.
 
-    Example:
+    Examples:
         >>> [names_a_code(name) for name in ("ID", "shop_id", "customerId", "zipcode", "acid", "price index")]
         [True, True, True, True, False, False]
     """

@@ -25,7 +25,7 @@ class Roles:
     The features are the columns with no other role, unless `features` lists them. `event`, `lower`, `upper`
     and `y_error` have one column for each target, and `x_error` maps features to their standard deviations.
 
-    Example:
+    Examples:
         >>> table = pd.DataFrame({"Price ": [3.0, None, 5.0], "area": [1, 2, 3]})
         >>> rows = Roles(target="price").select(table)
         >>> rows.y.tolist(), rows.notes

@@ -41,7 +41,7 @@ class Rows:
         time: Numbers, (n,). Dates are seconds since 1970.
         notes: What the user should know about how the rows were chosen.
 
-    Example:
+    Examples:
         >>> rows = Rows.from_arrays([[0.0], [1.0]], [3.0, 5.0], event=[1, 0])
         >>> len(rows), rows[np.array([1])].extras["upper"].tolist()
         (2, [[inf]])

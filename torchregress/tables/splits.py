@@ -42,7 +42,7 @@ class Split:
 def rows_needed(coverage: float) -> int:
     """The fewest calibration rows n for which the rank ceil((n + 1) coverage) is at most n.
 
-    Example:
+    Examples:
         >>> rows_needed(0.9), rows_needed(0.5)
         (9, 1)
     """
@@ -68,7 +68,7 @@ def split_rows(
     up to half. Each of up to `folds` validation sets has `validation_fraction` of the training rows, up to
     5000.
 
-    Example:
+    Examples:
         >>> rows = Rows.from_arrays(np.zeros((250, 1)), np.zeros(250))
         >>> split = split_rows(rows, coverage=0.9, test_fraction=0.2, validation_fraction=0.1, folds=4,
         ...                    seed=0)
