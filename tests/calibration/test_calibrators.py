@@ -266,3 +266,13 @@ def test_mostly_zero_counts_are_not_over_covered(kind):
     law = Ensemble(Poisson, torch.randn(1, 3000, 1) - 2)
     region = kind().calibrate(law, law.sample()).predict_region(law)
     assert coverage(region, law.sample((4,))) == pytest.approx(0.9, abs=0.025)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("alpha", [0.1, 0.15, 0.2, 0.3])
+def test_an_atom_that_holds_the_coverage_is_the_whole_interval(alpha, dtype):
+    log_mean = torch.linspace(-14, -5.5, 400, dtype=dtype).view(1, -1, 1)
+    law = Ensemble(lambda each: Tweedie(each, torch.tensor(0.5), 1.5), log_mean)
+    assert (law.cdf(torch.zeros(1, 1)) > 0.92).all()
+    lower, upper = JointBox(alpha).calibrate(law, law.sample()).predict_interval(law)
+    assert not lower.any() and not upper.any()

@@ -87,3 +87,13 @@ def test_an_uncalibrated_model_is_promised_nothing(tmp_path):
 def test_the_wrong_number_of_targets_is_refused(model):
     with pytest.raises(InputError, match="model's 1 targets"):
         evaluate(model, Rows.from_arrays(*table(30, 2)))
+
+
+def test_intervals_of_a_single_value_are_counted_and_not_called_empty(tmp_path):
+    x, y = table(2000)
+    rows = Rows.from_arrays(x, y * (np.random.default_rng(1).random(y.shape) < 0.03))
+    model = fit(compose(QUICK | {"method": "tweedie"}), rows[:1500]).model
+    figures = report_model(tmp_path / "report.html", model, rows[1500:])[0]
+    assert (figures["single_value_share"], figures["empty_share"], figures["log_volume"]) == (1, 0, None)
+    assert figures["coverage"] == pytest.approx((rows[1500:].y == 0).mean())
+    assert "100.0% allow a single value" in (tmp_path / "report.html").read_text()

@@ -14,6 +14,9 @@ from torchregress.calibration.base import Calibrator, UnboundedWarning
 from torchregress.errors import InputError
 from torchregress.regions.box import Box
 
+LEAST_WIDTH = 1e-30
+"""Stands in for the width of a single value in a division. A box no wider than this is that value."""
+
 
 @dataclass
 class Faces:
@@ -80,6 +83,7 @@ class Band(Calibrator):
         threshold = threshold.to(lower)[:, None].maximum(least)
         lower, upper = -_advance(-lower, down * threshold), _advance(upper, up * threshold)
         lower, upper = lower.minimum(top).clamp(low, high), upper.maximum(bottom).clamp(low, high)
+        upper = low.where(upper - low <= LEAST_WIDTH, upper)
         lower, upper = lower.minimum(upper), upper.maximum(lower)
         lower, upper = low.where(lower <= floor, lower), high.where(upper >= ceiling, upper)
         discrete = getattr(y_pred, "discrete", False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.special import ndtri
 
 from torchregress.calibration import inputs
-from torchregress.calibration.band import Band, Faces
+from torchregress.calibration.band import LEAST_WIDTH, Band, Faces
 from torchregress.distributions.law import Law
 from torchregress.errors import InputError
 from torchregress.predictions import Point, Quantiles
@@ -166,7 +166,7 @@ def _shortest(law: Law, band: Band) -> Faces:
     # Negating the lower faces makes outward mean upward for both.
     knots = quantiles(law, far, 1 - far, near, 1 - near)
     outer, inner = knots.unflatten(0, (2, 2)) * knots.new_tensor([-1, 1])[:, None, None]
-    width = ((outer + inner).sum(0) / 2).clamp(min=1e-30)
+    width = ((outer + inner).sum(0) / 2).clamp(min=LEAST_WIDTH)
     step = (outer - inner).clamp(min=0) / math.log(near / far)
     _, floor, ceiling, _ = band.limits(outer)
     censored = torch.stack([-inner[0] <= floor, inner[1] >= ceiling])
@@ -179,7 +179,10 @@ def _shortest(law: Law, band: Band) -> Faces:
         weighted = need * mass * (ndtri(mass).square() / 2).exp()
         mass = 2 * d * tail * weighted / weighted.sum((0, 2), keepdim=True)
     z = ndtri(mass.clamp(tail / 50, near))
-    face = inner.lerp(outer, (z - z_near) / (z_far - z_near)).masked_fill(censored, math.inf)
+    outward = (z - z_near) / (z_far - z_near)
+    # An atom at the lower end that holds enough by itself is the whole interval, whatever the rounding.
+    outward = outward.masked_fill((inner[1] <= law.low) & (outward.abs() < 1e-5), 0)
+    face = inner.lerp(outer, outward).masked_fill(censored, math.inf)
     # A face that could hardly move would let a few targets beyond it blow up the whole box.
     step = step.maximum(0.02 * width.where(~censored.any(0), 0))
     return _pinned(Faces(-face[0], face[1], step[0], step[1]), law)

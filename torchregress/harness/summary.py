@@ -29,6 +29,7 @@ def summary(
         ("Rows", f"{metrics.get('n_test', 0):,} to test, {metrics.get('n_calibration', 0):,} to calibrate"),
         ("Coverage", _coverage(metrics, "coverage", "in the region") + _allowed(metrics)),
         ("Intervals", _coverage(metrics, "box_coverage", "within them") + _width(metrics)),
+        ("", _single_values(metrics)),
         ("Scores", ", ".join(scores)),
         ("Total", _total(metrics)),
     ]
@@ -63,6 +64,12 @@ def _allowed(metrics: Mapping[str, Any]) -> str:
     )
 
 
+def _single_values(metrics: Mapping[str, Any]) -> str:
+    if not (share := metrics.get("single_value_share")):
+        return ""
+    return f"{share:.1%} allow a single value, such as [0, 0], and have no log-volume"
+
+
 def _total(metrics: Mapping[str, Any]) -> str:
     ratio = metrics.get("predicted_over_actual")
     return "" if ratio is None else f"the predictions add up to {ratio:.1%} of the targets"
@@ -70,7 +77,8 @@ def _total(metrics: Mapping[str, Any]) -> str:
 
 def _remark(finding: Finding) -> str:
     methods = " or ".join(f"method={name}" for name in finding.methods)
-    return textwrap.fill(finding.text + f" See {methods}." * bool(methods), 88, subsequent_indent=" " * 11)
+    text = f"{finding.text} See {methods}." if methods else finding.text
+    return textwrap.fill(text, 88, subsequent_indent=" " * 11)
 
 
 def _width(metrics: Mapping[str, Any]) -> str:

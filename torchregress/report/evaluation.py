@@ -109,14 +109,19 @@ def _region_figures(model: Model, rows: Rows, evidence: Evidence) -> dict[str, A
         figures["censored_share"] = (lower != upper).any(1).double().mean()
     allowed = metrics.coverage_range(evidence.n_calibration, n, model.coverage)
     figures["coverage_expected_low"], figures["coverage_expected_high"] = allowed
-    # An empty region has no logarithm to average, so it is counted instead.
-    volume, width = evidence.log_volume, metrics.interval_width(box)
-    figures |= {"log_volume": volume[~volume.isneginf()].mean(), "box_width": width.mean()}
-    figures |= {
-        "empty_share": volume.isneginf().double().mean(),
+    width = metrics.interval_width(box)
+    return figures | _volumes(evidence) | {"box_width": width.mean()} | _by_target("box_width", width, model)
+
+
+def _volumes(evidence: Evidence) -> dict[str, Tensor]:
+    """A region without volume has no logarithm to average, so it is counted instead."""
+    volume = evidence.log_volume
+    return {
+        "log_volume": volume[~volume.isneginf()].mean(),
+        "single_value_share": evidence.single_valued.double().mean(),
+        "empty_share": (volume.isneginf() & ~evidence.single_valued).double().mean(),
         "unbounded_share": volume.isposinf().double().mean(),
     }
-    return figures | _by_target("box_width", width, model)
 
 
 def _scores(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:

@@ -109,6 +109,15 @@ class Evidence:
         return self.region.log_volume()
 
     @cached_property
+    def single_valued(self) -> Tensor:
+        """Whether each region is not empty but has no volume, as it allows a target only one value."""
+        assert self.region is not None
+        if not (flat := self.log_volume.isneginf()).any():
+            return flat
+        lower, upper = self.region.bounds()
+        return flat & (lower == upper).any(-1) & self.region.contains(lower)
+
+    @cached_property
     def growth(self) -> dict[float, float]:
         """For each factor of `distant`, the median of a region's width over that at the row itself."""
         if self.distant is None:

@@ -62,11 +62,11 @@ def write_report(
     """
     findings = checklist(evidence)
     cards = [_card(key, finding, evidence, command) for key, finding in findings.items()]
+    targets = evidence.targets if len(evidence.targets) <= 4 else [*evidence.targets[:4], "…"]
     write_page(
         path,
         "model.html",
-        title=f"{evidence.method or 'Model'} for {', '.join(evidence.targets[:4])}"
-        + ", …" * (len(evidence.targets) > 4),
+        title=f"{evidence.method or 'Model'} for {', '.join(targets)}",
         evidence=evidence,
         cards=cards,
         failures=[card for card in cards if card["finding"].verdict is Verdict.FAIL],
@@ -112,18 +112,18 @@ def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, st
             ("Joint coverage" if several else "Coverage", held, f"{100 * evidence.coverage:g}% asked")
         )
         size = number(evidence.log_volume.median().exp())
-        tiles.append(
-            ("Region volume" if several else "Region length", size, "the median, in the data's units")
-        )
+        remark = "the median, in the data's units"
+        if single := evidence.single_valued.double().mean().item():
+            remark = f"the median; {single:.1%} allow a single value"
+        tiles.append(("Region volume" if several else "Region length", size, remark))
     if several and "box_coverage" in metrics:
         tiles.append(("Box coverage", f"{metrics['box_coverage']:.1%}", "all the intervals at once"))
     if not several and metrics.get("rmse") is not None:
         tiles.append(("RMSE", number(metrics["rmse"]), "of the point prediction"))
-    calibration = (
-        f"{evidence.n_calibration:,} others calibrated" + ", in effect" * evidence.shifted
-        if evidence.n_calibration
-        else "no calibration"
-    )
+    calibration = "no calibration"
+    if evidence.n_calibration:
+        calibration = f"{evidence.n_calibration:,} others calibrated"
+        calibration += ", in effect" if evidence.shifted else ""
     return [*tiles, ("Test rows", f"{metrics.get('n_test', len(evidence.y)):,}", calibration)]
 
 
