@@ -65,3 +65,22 @@ def test_limits():
         Encoder.fit(pd.DataFrame(np.zeros((2, 10_001))))
     with pytest.raises(InputError, match="20,001 categories"):
         Encoder.fit(pd.DataFrame({"a": [f"c{i}" for i in range(20_001)] * 2}))
+
+
+def test_numbers_that_do_not_go_together_are_flagged():
+    bands = pd.DataFrame(rng.normal(18, 1, (6000, 1)) + rng.normal(0, 0.05, (6000, 3)), columns=list("gri"))
+    bands.loc[0] = [19, 17, 19]
+    bands.loc[1::50, "i"] = np.nan
+    state = json.loads(json.dumps(Encoder.fit(bands[:3000]).state()))
+    encoder = Encoder.from_state(state)
+    assert not encoder.far_outside(bands[3000:]).any()
+    assert encoder.far_outside(bands[:2]).tolist() == [True, False]
+    del state["envelope"]
+    assert not Encoder.from_state(state).far_outside(bands[:2]).any()
+
+
+@pytest.mark.parametrize(("n", "judged"), [(100, 10), (1000, 64)])
+def test_the_joint_test_is_bounded_and_quiet_on_wide_tables(n, judged):
+    table = pd.DataFrame(rng.random((2 * n, 200)))
+    encoder = Encoder.fit(table[:n])
+    assert len(encoder.envelope.columns) == judged and not encoder.far_outside(table[n:]).any()

@@ -10,8 +10,9 @@ import pandas as pd
 from torchregress.errors import InputError
 from torchregress.tables.categories import Categories
 from torchregress.tables.columns import GAP, as_dates, as_labels, as_numbers, is_numeric, kind_of, refuse
+from torchregress.tables.joint import MAX_COLUMNS, Envelope
 from torchregress.tables.names import Header, names_a_code
-from torchregress.tables.scaling import Scaler, many_valued
+from torchregress.tables.scaling import SAMPLE_ROWS, Scaler, many_valued
 
 MAX_FEATURES = 10_000
 MAX_OUTPUTS = 20_000
@@ -34,6 +35,7 @@ class Encoder:
         cycles: The cycles of each column of dates.
         continuous: The indices of the outputs that are numbers with more than two values.
         readings: How each column was read, those left out included.
+        envelope: Where the first continuous columns lay together in training.
 
     Examples:
         >>> table = pd.DataFrame({"area": [50, None, 90, 70], "town": ["Oslo", "oslo ", "Bern", "Bern"]})
@@ -50,6 +52,7 @@ class Encoder:
     categories: dict[str, Categories] = field(default_factory=dict)
     continuous: list[int] = field(default_factory=list)
     readings: dict[str, str] = field(default_factory=dict)
+    envelope: Envelope | None = None
 
     @classmethod
     def fit(cls, features: pd.DataFrame, *, linear: bool = False) -> "Encoder":
@@ -66,8 +69,10 @@ class Encoder:
                 continue
             values = _values(features[name], kind == "date")
             encoder.readings[name] = encoder._add_numbers(name, values, kind)
-            columns += [values] * (name in encoder.numbers[-1:])
+            if len(encoder.numbers) > len(columns):
+                columns.append(values)
         encoder.scaler = Scaler.fit(columns, linear)
+        encoder.envelope = encoder._fit_envelope(columns)
         for name in np.array(encoder.numbers)[np.isfinite(encoder.scaler.knee)]:
             encoder.readings[name] += ", long tail compressed"
         if encoder.n_outputs > MAX_OUTPUTS:
@@ -77,6 +82,14 @@ class Encoder:
             )
         return encoder
 
+    def _fit_envelope(self, columns: list[np.ndarray]) -> Envelope | None:
+        if not (judged := self.continuous[:MAX_COLUMNS]):
+            return None
+        n = len(columns[0])
+        rows = np.random.default_rng(0).choice(n, min(n, SAMPLE_ROWS), replace=False)
+        x = np.column_stack([columns[j][rows] for j in judged])
+        return Envelope.fit(self.scaler[judged].standardise(x), judged)
+
     def _add_numbers(self, name: str, values: np.ndarray, kind: str) -> str:
         seen = values[~np.isnan(values)]
         gaps = len(values) - len(seen)
@@ -84,14 +97,17 @@ class Encoder:
             return "not used, as it is empty"
         if not gaps and np.ptp(seen) <= 1e-15 * np.abs(seen).max():
             return "not used, as it is constant"
-        self.continuous += [len(self.numbers)] * many_valued(seen, 2)
+        if many_valued(seen, 2):
+            self.continuous.append(len(self.numbers))
         self.numbers.append(name)
-        self.gapped += [name] * bool(gaps)
         words = [kind]
         if kind == "date":
             self.cycles[name] = [cycle for cycle, period in CYCLES.items() if _turns(seen, period)]
             words += ["trend"] + [f"time of {cycle}" for cycle in self.cycles[name]]
-        return ", ".join(words + [f"gaps in {gaps} of {len(values)} rows"] * bool(gaps))
+        if gaps:
+            self.gapped.append(name)
+            words.append(f"gaps in {gaps} of {len(values)} rows")
+        return ", ".join(words)
 
     def _add_categories(self, name: str, column: pd.Series) -> str:
         codes, labels = as_labels(column)
@@ -176,9 +192,12 @@ class Encoder:
         return errors
 
     def far_outside(self, features: pd.DataFrame) -> np.ndarray:
-        """Whether each row has a number well beyond its training range, or a label or gap unseen there."""
+        """Whether each row has numbers unlike training's, alone or together, or a new label or gap."""
         features, x = self._read(features)
-        far = (self.scaler.outside(self.scaler.standardise(x)) | (np.isnan(x) & ~self._gapped)).any(1)
+        z = self.scaler.standardise(x)
+        far = (self.scaler.outside(z) | (np.isnan(x) & ~self._gapped)).any(1)
+        if self.envelope is not None:
+            far[~far] = self.envelope.outside(z[~far])
         for name, categories in self.categories.items():
             far |= categories.positions(features[name]) == -1
         return far
@@ -211,7 +230,8 @@ class Encoder:
     def from_state(cls, state: dict[str, Any]) -> "Encoder":
         scaler = Scaler(**{name: np.array(value, np.float64) for name, value in state["scaler"].items()})
         categories = {name: Categories(**value) for name, value in state["categories"].items()}
-        return replace(cls(**state), scaler=scaler, categories=categories)
+        envelope = Envelope(**state["envelope"]) if state.get("envelope") else None
+        return replace(cls(**state), scaler=scaler, categories=categories, envelope=envelope)
 
 
 def _codes(column: pd.Series, kind: str) -> bool:

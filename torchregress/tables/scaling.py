@@ -65,6 +65,9 @@ class Scaler:
         low, high = (g.min() - centre) / spread, (g.max() - centre) / spread
         return anchor, knee, centre, spread, median, low - MARGIN * (high - low), high + MARGIN * (high - low)
 
+    def __getitem__(self, columns: list[int]) -> "Scaler":
+        return Scaler(*(values[columns] for values in vars(self).values()))
+
     def standardise(self, x: np.ndarray) -> np.ndarray:
         z = x - self.anchor
         if (warped := np.isfinite(self.knee)).any():
