@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 from scipy import special, stats
+from torch.distributions import MultivariateNormal
 
+from torchregress.distributions import GaussianMixture
 from torchregress.errors import InputError
 from torchregress.losses import AnchoredMixtureLoss, MDNLoss, MixtureDensityLoss
 
@@ -53,3 +55,17 @@ def test_the_anchored_loss_is_the_likelihood_of_its_prediction(mode, d):
     torch.testing.assert_close(
         loss(outputs, y), -loss.predict(outputs[None]).log_prob(y), rtol=1e-3, atol=1e-3
     )
+
+
+@pytest.mark.parametrize("d", [1, 2, 4, 6])
+def test_full_covariances_agree_on_every_path(d):
+    loss = MixtureDensityLoss(2, d, "full")
+    y_pred, y = torch.randn(3, loss.n_outputs(d)).double(), torch.randn(20, 3, d).double()
+    log_weights, centres, factors = loss.components(y_pred)
+    each = MultivariateNormal(centres, precision_matrix=factors.mT @ factors).log_prob(y.unsqueeze(-2))
+    expected = (log_weights + each).logsumexp(-1)
+    torch.testing.assert_close(loss.log_prob(y_pred[0], y[0, 0]), expected[0, 0])
+    torch.testing.assert_close(loss.log_prob(y_pred, y[0]), expected[0])
+    torch.testing.assert_close(loss.log_prob(y_pred.expand(20, -1, -1), y), expected)
+    for law in (loss.distribution(y_pred), GaussianMixture(log_weights, centres, factors)):
+        torch.testing.assert_close(law.log_prob(y), expected)

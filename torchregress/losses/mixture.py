@@ -64,7 +64,16 @@ class MixtureDensityLoss(Loss):
         return logits.log_softmax(-1), centres.unflatten(-1, (self.K, -1)), raw.unflatten(-1, (self.K, -1))
 
     def components(self, y_pred: Tensor) -> Parameters:
-        """Log weights (..., K), means (..., K, D) and triangular roots of the precisions (..., K, D, D)."""
+        """Log weights (..., K), means (..., K, D), and lower triangles L (..., K, D, D) with LᵀL = Σ⁻¹."""
+        log_weights, centres, factors = self._upper_components(y_pred)
+        if self.full:
+            # A QL decomposition gives the lower triangle with the same LᵀL.
+            factors = torch.linalg.qr(factors.flip(-1)).R.flip(-2, -1)
+            factors = factors * factors.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)
+        return log_weights, centres, factors
+
+    def _upper_components(self, y_pred: Tensor) -> Parameters:
+        """Like `components`, with the upper triangles Tᵀ that the outputs list."""
         log_weights, centres, raw = self._split(y_pred)
         positive = nn.functional.softplus(raw) + self.min_std
         if not self.full:
@@ -77,7 +86,9 @@ class MixtureDensityLoss(Loss):
     def log_prob(self, y_pred: Tensor, target: Tensor) -> Tensor:
         """log p(target), (B,)."""
         same_shape(torch.Size([*y_pred.shape[:-1], self.d]), target)
-        return mixture_log_prob(target, *self.components(y_pred))
+        log_weights, centres, factors = self._upper_components(y_pred)
+        # With the targets in reverse order the triangles are lower ones, at no cost in decompositions.
+        return mixture_log_prob(target.flip(-1), log_weights, centres.flip(-1), factors.flip(-2, -1))
 
     def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return -self.log_prob(y_pred, target)
@@ -87,12 +98,7 @@ class MixtureDensityLoss(Loss):
         return self.predict(y_pred[None])
 
     def predict(self, outputs: Tensor) -> GaussianMixture:
-        log_weights, centres, factors = self.components(outputs)
-        if self.full:
-            # The law wants lower triangles: a QL decomposition gives one with the same LᵀL.
-            factors = torch.linalg.qr(factors.flip(-1)).R.flip(-2, -1)
-            factors = factors * factors.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)
-        return _pool(log_weights, centres, factors)
+        return _pool(*self.components(outputs))
 
     def predict_mean_std(self, y_pred: Tensor) -> tuple[Tensor, Tensor]:
         """The mixture's mean and standard deviation, each (B, D)."""
