@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from torchregress.calibration import inputs
-from torchregress.calibration.quantile import conformal_quantile, exact, rows_needed
+from torchregress.calibration.quantile import conformal_quantile
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.calibration.state import Resizable
 from torchregress.errors import InputError
+from torchregress.levels import exact, rows_needed
 from torchregress.regions.base import Region
 
 

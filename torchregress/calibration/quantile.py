@@ -1,40 +1,12 @@
 """The one conformal quantile."""
 
 import math
-from fractions import Fraction
 
 import torch
 from torch import Tensor
 
 from torchregress.errors import InputError
-
-
-def exact(alpha: float) -> Fraction:
-    """The simple fraction that `alpha` stands for, so that 1 - 0.9 is a tenth."""
-    if not 0 < alpha < 1:
-        raise InputError(f"alpha is the share of rows missed, so it must lie between 0 and 1, not {alpha}.")
-    fraction = Fraction(float(alpha)).limit_denominator(10**7)
-    return fraction if abs(fraction - alpha) < 1e-15 and 0 < fraction < 1 else Fraction(float(alpha))
-
-
-def conformal_rank(n: int, alpha: float) -> int:
-    """⌈(n + 1)(1 - alpha)⌉, free of rounding error.
-
-    Examples:
-        >>> conformal_rank(9, 0.7), conformal_rank(9, 1 - 0.9)
-        (3, 9)
-    """
-    return math.ceil((n + 1) * (1 - exact(alpha)))
-
-
-def rows_needed(alpha: float) -> int:
-    """The fewest calibration rows that give a bounded region: ⌈1 / alpha⌉ - 1.
-
-    Examples:
-        >>> rows_needed(1 - 0.9)
-        9
-    """
-    return math.ceil(1 / exact(alpha)) - 1
+from torchregress.levels import conformal_rank, exact
 
 
 def conformal_quantile(

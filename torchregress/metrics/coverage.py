@@ -8,8 +8,8 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchregress.calibration.quantile import conformal_rank
 from torchregress.errors import InputError
+from torchregress.levels import conformal_rank
 from torchregress.metrics.inputs import Intervals, Reduction, as_bounds, check_level, columns, matched, reduce
 from torchregress.regions import Box, Region
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchregress.errors import InputError, unknown
+from torchregress.levels import rows_needed
 from torchregress.tables.rows import Rows
 
 CALIBRATION_SHARE = Fraction(15, 100)
@@ -39,19 +40,6 @@ class Split:
     notes: list[str] = field(default_factory=list)
 
 
-def rows_needed(coverage: float) -> int:
-    """The fewest calibration rows n for which the rank ceil((n + 1) coverage) is at most n.
-
-    Examples:
-        >>> rows_needed(0.9), rows_needed(0.5)
-        (9, 1)
-    """
-    if not 0 < coverage < 1:
-        raise InputError(f"coverage must lie between 0 and 1, as in 0.9, not {coverage}.")
-    level = Fraction(str(coverage))
-    return math.ceil(level / (1 - level))
-
-
 def split_rows(
     rows: Rows,
     *,
@@ -78,7 +66,7 @@ def split_rows(
     for name, fraction in (("test_fraction", test_fraction), ("validation_fraction", validation_fraction)):
         if not 0 <= fraction < 1:
             raise InputError(f"{name} must be at least 0 and below 1, not {fraction}.")
-    needed = rows_needed(coverage) if calibrate else 0
+    needed = rows_needed(1 - coverage) if calibrate else 0
     members, notes = _members(rows)
     units = _units(rows, members, np.random.default_rng(seed))
     notes += _caveats(rows) * calibrate
