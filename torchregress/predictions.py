@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchregress.distributions.law import Law
 from torchregress.distributions.transformed import Transformed
+from torchregress.errors import InputError
 from torchregress.units import Units
 
 
@@ -70,3 +71,10 @@ def in_units(prediction: Prediction, units: Units) -> Prediction:
             replace(prediction, values=units.decode(prediction.values)),
         )
     return replace(prediction, scale=prediction.scale * units.log_slope(middle).exp(), low=low, high=high)
+
+
+def as_columns(values: Tensor) -> Tensor:
+    """Rows of targets as (n, d), from (n,) or (n, d)."""
+    if values.ndim not in (1, 2):
+        raise InputError(f"Expected the shape (rows,) or (rows, targets), not {tuple(values.shape)}.")
+    return values[:, None] if values.ndim == 1 else values

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from torchregress.distributions import Law, as_law
 from torchregress.errors import InputError
-from torchregress.predictions import Point, Prediction, Quantiles
+from torchregress.predictions import Point, Prediction, Quantiles, as_columns
 
 
 def tensor(values: Any, device: torch.device | None = None) -> Tensor:
@@ -19,11 +19,8 @@ def tensor(values: Any, device: torch.device | None = None) -> Tensor:
 
 
 def columns(values: Any) -> Tensor:
-    """Rows of targets as (n, d), from (n,) or (n, d)."""
-    values = tensor(values)
-    if values.ndim not in (1, 2):
-        raise InputError(f"Expected a shape (n,) or (n, d), not {tuple(values.shape)}.")
-    return values[:, None] if values.ndim == 1 else values
+    """(n,) or (n, d) as a detached (n, d), in its own type."""
+    return as_columns(tensor(values))
 
 
 def prediction(y_pred: Any) -> Prediction | Tensor:

@@ -8,7 +8,7 @@ from torch.distributions import Distribution
 
 from torchregress.distributions.law import Law
 from torchregress.errors import InputError, unknown
-from torchregress.predictions import Point, Quantiles
+from torchregress.predictions import Point, Quantiles, as_columns
 from torchregress.regions.base import Region
 
 Reduction = Literal["mean", "none"]
@@ -25,10 +25,7 @@ def reduce(rows: Tensor, reduction: Reduction) -> Tensor:
 
 def columns(values: Any) -> Tensor:
     """(n,) or (n, d) as float64 (n, d)."""
-    values = torch.as_tensor(values, dtype=torch.float64)
-    if values.ndim not in (1, 2):
-        raise InputError(f"Expected the shape (rows,) or (rows, targets), not {tuple(values.shape)}.")
-    return values[:, None] if values.ndim == 1 else values
+    return as_columns(torch.as_tensor(values, dtype=torch.float64))
 
 
 def matched(*values: Any) -> list[Tensor]:

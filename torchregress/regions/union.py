@@ -21,7 +21,7 @@ from torchregress.ellipsoids import (
     transform,
 )
 from torchregress.errors import InputError
-from torchregress.regions.base import Region
+from torchregress.regions.base import Region, as_points
 from torchregress.units import Units
 
 _ENTRIES = 2**20
@@ -61,12 +61,7 @@ class Union(Region):
         return region
 
     def contains(self, y: Tensor) -> Tensor:
-        y = torch.as_tensor(y, device=self.centres.device)
-        n = len(self.centres)
-        y = y.unsqueeze(-1) if self.d == 1 and y.shape == (n,) else y
-        if y.ndim < 2 or y.shape[-1] != self.d or y.shape[-2] not in (1, n):
-            raise InputError(f"The points must have shape (..., {n}, {self.d}), not {tuple(y.shape)}.")
-        y = y.expand(*y.shape[:-2], n, self.d)
+        y = as_points(y, (len(self.centres), self.d), self.centres.device)
         pieces = self._split(y.shape[:-2].numel())
         inside = [
             part._count(self.units.encode(y[..., rows, :]).to(self.centres)) > 0 for rows, part in pieces
