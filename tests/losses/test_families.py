@@ -66,7 +66,7 @@ def test_quantiles_match_scipy(law, reference):
 @pytest.mark.parametrize(("law", "reference"), TAILED)
 def test_tails_and_intervals_match_scipy(law, reference):
     y = t([1e-8, 0.5, 3, 40])
-    assert_close(law.log_cdf(y), t(reference.logcdf(y.numpy())))
+    assert_close(law.log_tail(y, above=torch.zeros_like(y, dtype=torch.bool)), t(reference.logcdf(y.numpy())))
     assert_close(law.log_survival(y), t(reference.logsf(y.numpy())))
     lower, upper = t([-np.inf, -np.inf, 0, 0.1, 1, 4, 5, 2]), t([np.inf, 2, 2, 0.2, 5, 6, np.inf, 2 + 1e-7])
     assert_close(censored_log_prob(law, lower, upper), log(reference.cdf(upper) - reference.cdf(lower)))

@@ -35,9 +35,6 @@ class Tailed(Family):
         """The log-survival function where `above` is true, and the log-CDF elsewhere."""
         raise NotImplementedError
 
-    def log_cdf(self, value: Tensor) -> Tensor:
-        return self.log_tail(value, torch.zeros_like(value, dtype=torch.bool))
-
     def log_survival(self, value: Tensor) -> Tensor:
         return self.log_tail(value, torch.ones_like(value, dtype=torch.bool))
 
