@@ -113,7 +113,10 @@ class Frontier(nn.Module):
 
         The components' volumes at G ≤ t add up to V_d t^(d/2) / exp(log_det), V_d being the unit ball's.
         """
-        parts = self.components(context)
+        return self.evaluate(y, context, self.components(context))
+
+    def evaluate(self, y: Tensor, context: Tensor, parts: Components) -> tuple[Tensor, Tensor]:
+        """`forward`, with components that the caller supplies."""
         score = self.scores(self.distances(y.to(context), context, parts), parts).amin(-1)
         return score, self.log_det(parts).expand_as(score)
 

@@ -142,9 +142,7 @@ class SLSLoss(Loss):
         """G and log det L, without side effects. Without `step` a union has its learned weights."""
         if step is None:
             return self.frontier(y, context)
-        parts = self._components(context, self._since_warmup(step))
-        score = self.frontier.scores(self.frontier.distances(y.to(context), context, parts), parts).amin(-1)
-        return score, self.frontier.log_det(parts).expand_as(score)
+        return self.frontier.evaluate(y, context, self._components(context, self._since_warmup(step)))
 
     @torch.no_grad()
     def region(self, context: Tensor, scale: Tensor | float = 1.0) -> Union:
