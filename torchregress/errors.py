@@ -1,6 +1,6 @@
 """Errors that the user can cure."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -23,3 +23,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     )
     listing = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listing}.")
+
+
+def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    """Raise `unknown` for the first of `names` that is not among `known`."""
+    for name in names:
+        if name not in known:
+            raise unknown(kind, name, known)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from torchregress.calibration import Calibrator
-from torchregress.errors import InputError, unknown
+from torchregress.errors import InputError, require_known
 
 Predict = Callable[[Any, Any], tuple]
 """(module, batch) to (prediction, target), and optionally a dict of `mask`, `groups`, `weights` and `x`."""
@@ -56,8 +56,7 @@ class HeldOut(Callback):
             batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
             y_pred, target, *rest = self.predict(module, batch)
             extras = rest[0] if rest else {}
-            for name in extras.keys() - (known := {"mask", "groups", "weights", "x"}):
-                raise unknown("entry from predict", name, known)
+            require_known("entry from predict", extras, ("mask", "groups", "weights", "x"))
             yield Predicted(y_pred, target, extras)
 
 

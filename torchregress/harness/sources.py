@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from torchregress.data.streaming import Remainder, read_rows
 from torchregress.designs import Design
-from torchregress.errors import InputError, unknown
+from torchregress.errors import InputError, require_known
 from torchregress.model import construct
 from torchregress.spec import Spec
 from torchregress.tables import Roles, Rows
@@ -36,6 +36,5 @@ def _roles(dataset: Spec) -> Roles:
     if dataset["path"] is None:
         raise InputError("Say which file to read, as in dataset.path=houses.csv.")
     roles = {role: names for role, names in dataset.items() if role not in ("name", "path")}
-    for role in roles.keys() - vars(Roles()).keys():
-        raise unknown("role", role, vars(Roles()))
+    require_known("role", roles, vars(Roles()))
     return Roles(**roles)

@@ -7,7 +7,7 @@ from typing import Any
 from torchregress.backbones import Backbone
 from torchregress.backbones.monotone import directions
 from torchregress.backbones.spectral import cap_spectral_norms
-from torchregress.errors import unknown
+from torchregress.errors import require_known, unknown
 from torchregress.losses import Loss
 from torchregress.losses.point import PointLoss
 from torchregress.spec import Spec
@@ -25,8 +25,7 @@ def construct(kind: str, registry: Mapping[str, Any], config: Spec, known: Spec)
     accepted = inspect.signature(registry[name]).parameters
     arguments = {key: value for key, value in arguments.items() if value is not None}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-        for key in arguments.keys() - accepted.keys():
-            raise unknown(f"argument of {name}", key, accepted)
+        require_known(f"argument of {name}", arguments, accepted)
     return registry[name](**{key: known[key] for key in known.keys() & accepted.keys()} | arguments)
 
 

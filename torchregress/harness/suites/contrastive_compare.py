@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchregress.errors import unknown
+from torchregress.errors import require_known
 from torchregress.inference import Posterior, PosteriorEstimator
 from torchregress.metrics import sbc_uniformity_pvalue, simulation_based_calibration_ranks, tarp_coverage
 from torchregress.posteriors import pseudo_experiments
@@ -30,8 +30,7 @@ _NEAR = 0.15
 
 
 def jobs(spec: Spec) -> list[Spec]:
-    for method in set(spec["suite"]["methods"]) - set(_METHODS):
-        raise unknown("method", method, _METHODS)
+    require_known("method", spec["suite"]["methods"], _METHODS)
     return [
         {"Method": name, "seed": seed} for name in spec["suite"]["methods"] for seed in spec["suite"]["seeds"]
     ]
