@@ -42,7 +42,7 @@ def prediction_table(
         survival: The times t at which to give P(Y > t).
     """
     points = model.point(rows)
-    lower, upper = model.interval(rows) if model.has_intervals else 2 * (points * torch.nan,)
+    lower, upper = model.interval(rows) if model.has_intervals else (points * torch.nan, points * torch.nan)
     ends = {"prediction": points, "lower": lower, "upper": upper}
     columns = _by_target(model, ends)
     if levels := sorted(set(quantiles)):
@@ -130,7 +130,7 @@ def predict_file(
             empty[:] = [name for name in empty if is_empty(batch[name])]
             rows = roles.select_inputs(batch.assign(**fixed))
             rows.y = numbers(batch[header.require(roles.target)]) if scored else None
-            table = prediction_table(model, rows, quantiles, log_volume, pieces * region, survival)
+            table = prediction_table(model, rows, quantiles, log_volume, pieces if region else 0, survival)
             tally.update(rows=len(table), far=int(table["far_outside"].sum()))
             tally.update(open=table.columns.str.endswith("_uncalibrated_upper").any())
             if "in_region" in table:
@@ -198,7 +198,8 @@ def _roles(model: Model, columns: dict[str, Any]) -> Roles:
     """The roles of training that still matter afterwards, changed by the command's options."""
     dataset = model.spec["dataset"] | model.spec["data"].get("roles", {})
     kept = ["id", "exposure", "x_error", "event", "lower", "upper"]
-    kept += ["group"] * model.spec["calibration"]["mondrian"]
+    if model.spec["calibration"]["mondrian"]:
+        kept.append("group")
     for role in {"exposure", "group"} & set(columns):
         if role not in kept or not dataset.get(role):
             raise InputError(f"This model makes no use of {role}. Leave out {role}=.")

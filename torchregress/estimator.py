@@ -230,7 +230,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         features, names = as_frame(X, "X", matrix=True), list(self.model_.encoder.readings)
         if not len(features):
             raise InputError("X has no rows. Give at least one.")
-        if not (_has_names(X) and (hasattr(self, "feature_names_in_") or set(names) <= set(features))):
+        by_name = _has_names(X) and (hasattr(self, "feature_names_in_") or set(names) <= set(features))
+        if not by_name:
             if features.shape[1] != len(names):
                 raise InputError(
                     f"X has {features.shape[1]} features, but Regressor is expecting {len(names)} features "

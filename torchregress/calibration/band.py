@@ -138,9 +138,8 @@ class Band(Calibrator):
 
 def _support(y_pred: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     low, high = getattr(y_pred, "low", -math.inf), getattr(y_pred, "high", math.inf)
-    return torch.as_tensor(low, dtype=torch.float64).to(like), torch.as_tensor(high, dtype=torch.float64).to(
-        like
-    )
+    low, high = (torch.as_tensor(end, dtype=torch.float64).to(like) for end in (low, high))
+    return low, high
 
 
 def _advance(face: Tensor, distance: Tensor) -> Tensor:

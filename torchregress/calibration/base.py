@@ -187,7 +187,8 @@ class Calibrator(Resizable):
         if len(shift) and not shift.any():
             raise InputError("Every shift weight is zero. Some calibration rows must resemble the new ones.")
         self.scores, self.weights = kept, shift.clone()
-        self.labels, self._sizes, self._aim = labels, sizes, self.aim
+        self.labels, self._sizes = labels, sizes
+        self._aim = self.aim
         self._warn_if_few(dict(zip(labels, sizes, strict=True)) if labels else {None: len(kept)})
         return self
 
@@ -218,7 +219,8 @@ class Calibrator(Resizable):
         self, y_pred: Any, *, groups: Any = None, weights: Any = None, x: Any = None
     ) -> Region:
         """Each row's region. Give groups and weights if calibration had them, or `x` to estimate weights."""
-        y_pred, x = inputs.prediction(y_pred), None if x is None else inputs.tensor(x)
+        y_pred = inputs.prediction(y_pred)
+        x = None if x is None else inputs.tensor(x)
         threshold = self.thresholds(inputs.length(y_pred), groups=groups, weights=weights, x=x)
         if len(self.weights) and (unbounded := int(threshold.isposinf().sum())):
             message = (

@@ -72,7 +72,7 @@ def _arranged(arguments: list[str]) -> list[str]:
     if not flags:
         # A resumed run has its data set from its folder, so Hydra does not know that it has a path.
         resuming = any(word.startswith("resume=") for word in rest)
-        return ["++" * (resuming and word.startswith("dataset.path=")) + word for word in rest]
+        return [f"++{word}" if resuming and word.startswith("dataset.path=") else word for word in rest]
     overrides = OverridesParser.create().parse_overrides(
         [word for word in rest if re.match(r"[^-].*=", word)]
     )

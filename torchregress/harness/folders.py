@@ -137,7 +137,7 @@ def _check_continuation(folder: Path, spec: Spec, allowed: bool) -> None:
     if allowed and (folder / CONFIG).exists() and essence(read_config(folder)) == essence(spec):
         return
     unfinished = (folder / CHECKPOINT).exists()
-    cure = f", or continue that run with {resumption(folder)}" * unfinished
+    cure = f", or continue that run with {resumption(folder)}" if unfinished else ""
     raise InputError(f"{folder} holds the files of an earlier run. Choose another output_dir{cure}.")
 
 

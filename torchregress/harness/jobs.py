@@ -135,6 +135,6 @@ def _advising(folder: Path, cure: str) -> Iterator[None]:
             stop.add_note(cure)
         raise
     except OSError as error:
-        kept = f" The files written so far are whole. {cure}" * (folder / folders.CONFIG).exists()
+        kept = f" The files written so far are whole. {cure}" if (folder / folders.CONFIG).exists() else ""
         where = f" ({error.filename})" if error.filename else ""
         raise InputError(f"The run in {folder} stopped: {error.strerror or error}{where}.{kept}") from None

@@ -37,8 +37,9 @@ def leading(spec: Spec, follow: Callable[[], None]) -> Iterator[None]:
         yield
         return
     # These processes share a machine, so nothing needs to listen beyond its loopback interface.
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") * (sys.platform != "win32"):
-        os.environ.setdefault(variable, socket.if_nameindex()[0][1])
+    if sys.platform != "win32":
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, socket.if_nameindex()[0][1])
     context, others = multiprocessing.get_context("spawn"), []
     with TemporaryDirectory() as scratch:
         meeting = (Path(scratch) / "store").as_uri()

@@ -89,7 +89,8 @@ def _readings(data: RegressionDataModule) -> list[str]:
     lines = data.encoder.describe()
     if len(lines) > _COLUMNS_SHOWN or "design" in data.spec["dataset"]:
         odd = [line for line in lines if not line.endswith(": number")]
-        lines = odd + [f"{len(lines) - len(odd)} columns of numbers"] * (len(odd) < len(lines))
+        plain = len(lines) - len(odd)
+        lines = [*odd, f"{plain} columns of numbers"] if plain else odd
     return [f"{'' if index else 'Features':<11}{line}" for index, line in enumerate(lines)]
 
 
@@ -111,4 +112,5 @@ def _write_coefficients(model: Model, folder: Path, brief: bool) -> None:
         return
     write_batches(folder / "coefficients.csv", [table.rename_axis("(term)").reset_index()])
     if not brief:
-        print(f"\nCoefficients{', on the scale of log y' * model.loss.log_link}", table.to_string(), sep="\n")
+        title = "Coefficients, on the scale of log y" if model.loss.log_link else "Coefficients"
+        print(f"\n{title}", table.to_string(), sep="\n")

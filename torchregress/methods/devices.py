@@ -32,8 +32,8 @@ def accelerator(settings: Spec) -> str:
         return "cpu"
     if (found := torch.cuda.device_count()) < devices:
         raise InputError(
-            f"trainer.accelerator={name} needs {devices} CUDA GPU{'s' * (devices > 1)}, but PyTorch finds "
-            f"{found}. {'Lower trainer.devices' if found else 'Use trainer.accelerator=cpu'}."
+            f"trainer.accelerator={name} needs {devices} CUDA GPU{'s' if devices > 1 else ''}, but PyTorch "
+            f"finds {found}. {'Lower trainer.devices' if found else 'Use trainer.accelerator=cpu'}."
         )
     return "cuda"
 

@@ -47,8 +47,11 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
     settled = spec["method"] | spec["backbone"]
     facts = {key: settled[key] for key in ("K", *_CANDIDATES) if key in settled}
     model = _started(spec, data, data.training)
-    if epochs and (best := _train("network", model, batches, epochs, data.validation, train)).weights:
-        facts |= {"validation_loss": best.losses.mean().item(), "best_epoch": int(best.best_epoch.max()) + 1}
+    if epochs:
+        best = _train("network", model, batches, epochs, data.validation, train)
+        if best.weights:
+            facts["validation_loss"] = best.losses.mean().item()
+            facts["best_epoch"] = int(best.best_epoch.max()) + 1
     seen = capped(data.seen, max(_START_ROWS, _FINISH_OUTPUTS // model.backbone.intercepts.numel()))
     model.loss.finish(model.outputs(seen), seen)
     return model, facts
@@ -57,7 +60,8 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
 def _choose(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -> Spec:
     """The spec, with a value for K and for each of the backbone's settings that it leaves open."""
     method, backbone = dict(spec["method"]), spec["backbone"]
-    if choose_k := method.get("K", 1) is None:
+    choose_k = "K" in method and method["K"] is None
+    if choose_k:
         method["K"] = choose_components(capped(data.seen, _START_ROWS))
     chosen, nonlinear = _trial(spec | {"method": method}, data, train, plan)
     if choose_k and nonlinear:

@@ -33,7 +33,9 @@ def choose_components(batch: Batch, folds: int = 4) -> int:
         return -torch.cat([mixture_log_prob(points, *mixture) for points, mixture in parts])
 
     losses = torch.stack([held_out_losses(K) for K in candidates])
-    return candidates[int(surely_lower(losses[losses.mean(1).argmin()], losses, 0.5).int().argmin())]
+    best = losses[losses.mean(1).argmin()]
+    beaten = surely_lower(best, losses, 0.5)
+    return candidates[beaten.tolist().index(False)]
 
 
 def fit_start(
@@ -85,19 +87,18 @@ def fit_start(
     def closure() -> Tensor:
         optimizer.zero_grad()
         slopes, intercepts = moved()
-        total = (objective(slopes, intercepts) * share).mean(1).sum() + (
-            penalty * curvature * slopes**2
-        ).sum() / 2
+        misfit = (objective(slopes, intercepts) * share).mean(1).sum()
+        total = misfit + (penalty * curvature * slopes**2).sum() / 2
         total.backward()
         # A line search backs away from a large value, but not from NaN.
         return total.nan_to_num(1e30, 1e30)
 
     optimizer.step(closure)
     loss.float().zero_grad()
-    for stored, fitted, fallback in zip(
-        (backbone.slopes, backbone.intercepts), moved(), (slopes, intercepts), strict=True
-    ):
-        stored.copy_(fitted.detach() if all(move.isfinite().all() for move in moves) else fallback)
+    if all(move.isfinite().all() for move in moves):
+        slopes, intercepts = moved()
+    backbone.slopes.copy_(slopes.detach())
+    backbone.intercepts.copy_(intercepts.detach())
     backbone.gain[:locations] = gain
 
 

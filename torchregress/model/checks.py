@@ -33,19 +33,19 @@ def check_rows(spec: Spec, loss: Loss, rows: Rows, seen: Rows, calibration: Rows
         _check_recalibration(spec, loss, calibration)
         check_calibration_rows(spec, calibration, spec["coverage"])
     varies = np.ptp(seen.y, axis=0) > 0
-    for column in np.flatnonzero(~varies):
-        raise InputError(
-            f"Target {rows.targets[column]!r} is the same in all training rows: nothing to predict."
-        )
+    if not varies.all():
+        name = rows.targets[varies.argmin()]
+        raise InputError(f"Target {name!r} is the same in all training rows: nothing to predict.")
     if "lower" in seen.extras:
         _check_censoring(seen)
 
 
 def check_roles(spec: Spec, loss: Loss, rows: Rows) -> None:
     """Refuse a role that the method would ignore."""
-    for role in sorted(roles(rows) - loss.roles):
+    if ignored := roles(rows) - loss.roles:
+        role = min(ignored)
         others = ", ".join(methods_reading({role}))
-        other_cure = " Or give the errors as ordinary features." * (role == "x_error")
+        other_cure = " Or give the errors as ordinary features." if role == "x_error" else ""
         raise InputError(
             f"{_method(spec)} would ignore the {_ROLE_NAMES.get(role, role)} that you gave. "
             f"Use one of: {others}.{other_cure}"
@@ -69,16 +69,22 @@ def check_targets(spec: Spec, loss: Loss, rows: Rows) -> None:
     for outside, side, end in ((upper < low, "below", "low"), (lower > high, "above", "high")):
         _refuse(outside, rows, f"that is {side} the declared range. Correct it, or change constraint.{end}")
     if spec["constraint"]["name"] == "simplex":
-        for row in ((y.sum(1) / high[0] - 1).abs() > _SUM_TOLERANCE).nonzero()[:1, 0].tolist():
-            raise InputError(
-                f"The targets {rows.targets} add up to {y[row].sum():g} in row "
-                f"{rows.features.index[row] + 1}, not to {high[0]:g}. Correct them, or set constraint.total."
-            )
+        _check_sums(rows, y.sum(1), high[0].item())
+
+
+def _check_sums(rows: Rows, sums: torch.Tensor, total: float) -> None:
+    if (wrong := (sums / total - 1).abs() > _SUM_TOLERANCE).any():
+        row = int(wrong.nonzero()[0])
+        raise InputError(
+            f"The targets {rows.targets} add up to {sums[row]:g} in row "
+            f"{rows.features.index[row] + 1}, not to {total:g}. Correct them, or set constraint.total."
+        )
 
 
 def check_calibration_rows(spec: Spec, rows: Rows, coverage: float) -> None:
     """Refuse rows too few to bound any region."""
-    needed, most, whose = rows_needed(1 - coverage), len(rows), "got"
+    needed = rows_needed(1 - coverage)
+    most, whose = len(rows), "got"
     if spec["calibration"]["mondrian"] and most:
         names, sizes = np.unique(require_groups(rows), return_counts=True)
         most, whose = sizes.max(), f"even the largest group, {names[sizes.argmax()]!r}, has"
@@ -109,16 +115,18 @@ def _support(loss: Loss) -> tuple[str, str]:
 
 def _refuse(bad: torch.Tensor, rows: Rows, fault: str) -> None:
     assert rows.y is not None
-    for row, column in bad.nonzero()[:1].tolist():
+    if bad.any():
+        row, column = bad.nonzero()[0].tolist()
         place = f"{rows.y[row, column]:.12g} in row {rows.features.index[row] + 1}"
         raise InputError(f"Target {rows.targets[column]!r} is {place}, but {fault}.")
 
 
 def _check_censoring(rows: Rows) -> None:
     for end, side in (("upper", "right"), ("lower", "left")):
-        for column in np.flatnonzero(np.isinf(rows.extras[end]).all(0)):
+        if (never_seen := np.isinf(rows.extras[end]).all(0)).any():
+            name = rows.targets[never_seen.argmax()]
             raise InputError(
-                f"Target {rows.targets[column]!r} is {side}-censored in every training row, so nothing fixes "
+                f"Target {name!r} is {side}-censored in every training row, so nothing fixes "
                 "its size. An event is 1 where the target was seen."
             )
 
@@ -167,8 +175,9 @@ def _check_calibrator(spec: Spec, loss: Loss, rows: Rows) -> None:
         "has a range that an ellipsoid would leave": name == "EllipsoidConformal"
         and loss.support is not constraints.real,
     }
-    for fault in filter(faults.get, faults):
-        raise InputError(f"{name} does not suit {_method(spec)}, which {fault}. Use calibration=auto.")
+    for fault, found in faults.items():
+        if found:
+            raise InputError(f"{name} does not suit {_method(spec)}, which {fault}. Use calibration=auto.")
 
 
 def _check_recalibration(spec: Spec, loss: Loss, rows: Rows) -> None:

@@ -46,7 +46,8 @@ class Predictor(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
-        self.encoder, self.targets = Encoder.from_state(spec["data"]["encoder"]), spec["data"]["targets"]
+        self.encoder = Encoder.from_state(spec["data"]["encoder"])
+        self.targets = spec["data"]["targets"]
         d = len(self.targets)
         self.units = Units(d)
         self.loss = build_loss(spec, self.encoder.n_outputs, d)
@@ -55,7 +56,7 @@ class Predictor(nn.Module):
             None if has_law(self.loss) else build_head(spec["constraint"], self.units)
         )
         name = spec["calibration"].get("law")
-        self.recalibration = name and construct("recalibration", _RECALIBRATIONS, {"name": name}, {})
+        self.recalibration = construct("recalibration", _RECALIBRATIONS, {"name": name}, {}) if name else None
 
     @property
     def device(self) -> torch.device:
@@ -75,7 +76,9 @@ class Predictor(nn.Module):
     def batch(self, rows: Rows) -> Batch:
         """Rows in training units, on the model's device."""
         check_roles(self.spec, self.loss, rows)
-        for role in sorted(set(self.spec["data"].get("given", ())).intersection(_INPUTS) - roles(rows)):
+        needed = set(self.spec["data"].get("given", ())).intersection(_INPUTS)
+        if missing := needed - roles(rows):
+            role = min(missing)
             neutral = "1 for a rate" if role == "exposure" else "0 for exact features"
             raise InputError(f"The model was trained with {role}, so it needs it here too. Give {neutral}.")
         batch = encode(rows, self.encoder, self.units)
@@ -173,8 +176,9 @@ class Predictor(nn.Module):
     def _pooled(self, outputs: Tensor) -> Prediction:
         """The prediction in training units."""
         prediction = self.loss.predict(outputs)
-        corrected = self.recalibration is not None and len(self.recalibration.fitted)
-        return self.recalibration(prediction) if corrected else prediction
+        if self.recalibration is None or not len(self.recalibration.fitted):
+            return prediction
+        return self.recalibration(prediction)
 
     def _in_units(self, prediction: Prediction) -> Prediction:
         if isinstance(prediction, Law) and self.units.range.opened:

@@ -43,9 +43,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Lazy, and the lightest module first, so that evaluating a model does not pay for matplotlib.
-    for module in ("evidence", "findings", "verdicts", "regions", "plots", "suite", "page") * (
-        name in __all__
-    ):
-        if hasattr(found := import_module(f"{__name__}.{module}"), name):
-            return getattr(found, name)
+    if name in __all__:
+        for module in ("evidence", "findings", "verdicts", "regions", "plots", "suite", "page"):
+            if hasattr(found := import_module(f"{__name__}.{module}"), name):
+                return getattr(found, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

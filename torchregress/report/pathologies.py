@@ -59,7 +59,8 @@ def tails(evidence: Evidence) -> Finding:
     skew = ((high + low - 2 * middle) / (high - low)).nan_to_num()
     target = int(skew.abs().argmax())
     if skew[target].abs() > max(0.2, 1.15 * special.ndtri(1 - LEVEL / (4 * d)) / math.sqrt(n)):
-        cures = ("gamma",) * bool(skew[target] > 0 and (evidence.y > 0).all()) + ("mdn", "quantile")
+        amounts = skew[target] > 0 and (evidence.y > 0).all()
+        cures = ("gamma", "mdn", "quantile") if amounts else ("mdn", "quantile")
         side = "right" if skew[target] > 0 else "left"
         return failed(
             f"The residuals of {evidence.targets[target]} lean to the {side} more than predicted.", *cures

@@ -94,7 +94,8 @@ def plot_spread(evidence: Evidence) -> Figure:
     axis.plot([0, top], [0, top], color=GREY, linewidth=1)
     for across, up, colour in zip(*tenths, COLOURS, strict=False):
         axis.plot(across, up, "o", color=colour, markersize=4)
-    label(axis, "expected absolute error" + ", relative" * (seen.shape[1] > 1), "observed")
+    relative = ", relative" if seen.shape[1] > 1 else ""
+    label(axis, f"expected absolute error{relative}", "observed")
     return _with_key(figure, evidence)
 
 

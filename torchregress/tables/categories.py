@@ -46,14 +46,16 @@ class Categories:
         own = counts >= np.clip(counts.sum() // 100, 1, 5)
         own[np.argsort(-counts, kind="stable")[MAX_LEVELS:]] = False
         levels, rare = (np.array(labels, dtype=object)[mask].tolist() for mask in (own, ~own))
-        return cls(levels, rare, None, shares[own].tolist() + [float(shares[~own].sum())] * bool(rare))
+        pooled = [float(shares[~own].sum())] if rare else []
+        return cls(levels, rare, None, shares[own].tolist() + pooled)
 
     @property
     def boolean(self) -> bool:
         return {*self.levels, *self.rare, self.reference} - {GAP, None} == {"false", "true"}
 
     def names(self, column: str) -> list[str]:
-        return [f"{column}={level or '(gap)'}" for level in self.levels + ["(rare)"] * bool(self.rare)]
+        levels = [*self.levels, "(rare)"] if self.rare else self.levels
+        return [f"{column}={level or '(gap)'}" for level in levels]
 
     def positions(self, column: pd.Series) -> np.ndarray:
         """Each row's output: -1 for an unseen label, and -2 for the reference."""
@@ -74,5 +76,10 @@ class Categories:
         labels = [label for label in (self.reference, *self.levels, *self.rare) if label is not None]
         count = len(labels) - (GAP in labels)
         words = ["true or false" if self.boolean else f"{count} {'category' if count == 1 else 'categories'}"]
-        words += [f"{len(self.rare)} rare pooled"] * bool(self.rare) + ["with gaps"] * (GAP in labels)
-        return ", ".join(words + [f"relative to {self.reference!r}"] * (self.reference is not None))
+        if self.rare:
+            words.append(f"{len(self.rare)} rare pooled")
+        if GAP in labels:
+            words.append("with gaps")
+        if self.reference is not None:
+            words.append(f"relative to {self.reference!r}")
+        return ", ".join(words)

@@ -69,19 +69,21 @@ def split_rows(
     needed = rows_needed(1 - coverage) if calibrate else 0
     members, notes = _members(rows)
     units = _units(rows, members, np.random.default_rng(seed))
-    notes += _caveats(rows) * calibrate
+    if calibrate:
+        notes += _caveats(rows)
     own = _own_parts(rows)
     pool, validation, calibration, test = (
         own[part] for part in ("train", "validation", "calibration", "test")
     )
     if not len(test) and test_fraction:
         pool, test = _carve(pool, units, _share(len(pool), test_fraction))
-        notes += ["The split column has no test rows, so some training rows test."] * (rows.split is not None)
+        if rows.split is not None:
+            notes.append("The split column has no test rows, so some training rows test.")
     if not calibrate:
         pool, calibration = np.union1d(pool, calibration), calibration[:0]
     elif not len(calibration):
         if len(pool) < needed + max(needed, MIN_TRAIN):
-            raise _too_few(len(rows), len(pool), needed, coverage, test_fraction * (rows.split is None))
+            raise _too_few(len(rows), len(pool), needed, coverage, test_fraction if rows.split is None else 0)
         count = min(
             math.ceil(CALIBRATION_SHARE * (len(pool) + len(validation))), MAX_HELD_OUT, len(pool) // 2
         )
@@ -197,8 +199,8 @@ def _own_parts(rows: Rows) -> dict[str, np.ndarray]:
     """The rows that the split column gives to each part. Without one, all are for training."""
     labels = np.full(len(rows), "train") if rows.split is None else rows.split
     codes, distinct = pd.factorize(labels)
-    for label in set(distinct) - set(_PARTS):
-        raise unknown("value in the split column", label, set(_PARTS.values()))
+    if strange := [label for label in distinct if label not in _PARTS]:
+        raise unknown("value in the split column", strange[0], set(_PARTS.values()))
     parts = np.array([_PARTS[label] for label in distinct], dtype=object)[codes]
     if rows.group is not None and (spans := pd.Series(parts).groupby(rows.group).nunique()).max() > 1:
         raise InputError(
