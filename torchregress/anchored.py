@@ -24,7 +24,8 @@ def equal_density_radii(log_weights: Tensor, log_peaks: Tensor, d: int, coverage
     grid = torch.linspace(0, (2 * ceiling) ** 0.5, 256).to(log_peaks)
     table = torch.special.gammainc(grid.new_tensor(d / 2), grid.square() / 2)
     weights, heights = log_weights.exp(), 2 * log_peaks
-    low, high = -heights.amax(-1, keepdim=True), ceiling - heights.amin(-1, keepdim=True)
+    low = -heights.amax(-1, keepdim=True)
+    high = ceiling - heights.amin(-1, keepdim=True)
     for _ in range(18):
         middle = (low + high) / 2
         position = ((heights + middle).clamp(min=0).sqrt() / grid[1]).clamp(max=254.999)
@@ -66,12 +67,15 @@ class AnchoredFrontier(Frontier):
 
     def __init__(self, d: int, K: int, units: Units) -> None:
         super().__init__(d, VolumePreservingFlow(d, 0, n_transforms=0))
-        self.K, self.units, self.sizes = K, units, [d, d * d, d * d, d * _CLUES, 1]
+        self.K = K
+        self.units = units
+        self.sizes = [d, d * d, d * d, d * _CLUES, 1]
         self.net = perceptron(_CLUES, 16, 2)
         self.offsets = nn.Parameter(torch.zeros(K, d, 2))
 
     def components(self, context: Tensor) -> Components:
-        d, listed = self.d, context[..., : self.K * sum(self.sizes)].unflatten(-1, (self.K, -1))
+        d = self.d
+        listed = context[..., : self.K * sum(self.sizes)].unflatten(-1, (self.K, -1))
         centres, factors, roots, clues, alive = listed.split(self.sizes, -1)
         moves = self.net(clues.unflatten(-1, (d, -1))).to(context.dtype) + 0.3 * self.offsets
         shifts, stretches = (moves * alive.unsqueeze(-1)).unbind(-1)
@@ -115,7 +119,8 @@ class WindowLoss(SLSLoss):
         own = log_peaks.unsqueeze(-1) - squared / 2 - self.d / 2 * math.log(2 * math.pi)
         ahead, behind = (pooled.log_prob(ends).permute(0, 3, 2, 1) - own).clamp(0, 20).log1p()
         least = ahead.minimum(behind).amin(-1, keepdim=True)
-        size, weight = (squared / self.squared_radius).sqrt(), log_weights.exp().unsqueeze(-1)
+        size = (squared / self.squared_radius).sqrt()
+        weight = log_weights.exp().unsqueeze(-1)
         clues = torch.stack(torch.broadcast_tensors(ahead, behind, least, size, weight), -1)
 
         shapes = merged.factors / size.unsqueeze(-1), merged.roots * size.unsqueeze(-1)

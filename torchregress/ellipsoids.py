@@ -36,11 +36,9 @@ def mahalanobis(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
 
 def _by_entries(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
     """From points (S, n, d) to (S, n, K). A long axis lies last in memory, where a CPU vectorises."""
-    points, centres, factors = (
-        y.permute(2, 0, 1)[:, None],
-        centres.permute(2, 1, 0),
-        factors.permute(2, 3, 1, 0),
-    )
+    points = y.permute(2, 0, 1)[:, None]
+    centres = centres.permute(2, 1, 0)
+    factors = factors.permute(2, 3, 1, 0)
     parts = [points, centres.unsqueeze(-2), factors.unsqueeze(-2)]
     turned = len(y) > y.shape[1] or len(y) >= 128
     points, centres, factors = ((part.mT if turned else part).contiguous() for part in parts)
@@ -58,7 +56,8 @@ def _by_entries(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
 def _by_product(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
     """Likewise, by one product for all components."""
     # The origin moves among the components, so that float32 does not subtract large numbers.
-    (n, K, d), origin = centres.shape, centres[:, :1]
+    n, K, d = centres.shape
+    origin = centres[:, :1]
     shifts = transform(factors, origin - centres).reshape(n, K * d, 1)
     white = torch.baddbmm(shifts, factors.reshape(n, K * d, d), (y.transpose(0, 1) - origin).mT)
     return white.square_().view(n, K, d, -1).sum(2).permute(2, 0, 1)

@@ -109,7 +109,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         fitted = fit(compose(quiet | own | dict(self.options or {})), rows)
         flat = _is_flat(lower if y is None else y)
         fitted.model.spec["data"].update(flat=flat, named=_has_names(X), roles=_column_names(rows))
-        self.facts_, self.notes_ = fitted.facts, fitted.model.encoder.describe() + fitted.data.split.notes
+        self.facts_ = fitted.facts
+        self.notes_ = fitted.model.encoder.describe() + fitted.data.split.notes
         return self._adopt(fitted.model)
 
     def predict(self, X: Any, **roles: Any) -> np.ndarray:
@@ -214,7 +215,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         return check_random_state(self.random_state).randint(2**31 - 1)
 
     def _adopt(self, model: Model) -> Self:
-        self.model_, self.n_features_in_ = model, len(model.encoder.readings)
+        self.model_ = model
+        self.n_features_in_ = len(model.encoder.readings)
         if model.spec["data"].get("named", "design" not in model.spec["dataset"]):
             self.feature_names_in_ = np.array(list(model.encoder.readings), dtype=object)
         elif hasattr(self, "feature_names_in_"):
@@ -227,7 +229,8 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     def _rows(self, X: Any, y: Any = None, **roles: Any) -> Rows:
         check_is_fitted(self)
-        features, names = as_frame(X, "X", matrix=True), list(self.model_.encoder.readings)
+        features = as_frame(X, "X", matrix=True)
+        names = list(self.model_.encoder.readings)
         if not len(features):
             raise InputError("X has no rows. Give at least one.")
         by_name = _has_names(X) and (hasattr(self, "feature_names_in_") or set(names) <= set(features))

@@ -213,7 +213,8 @@ class QuantileNetwork(nn.Module):
 
     def __init__(self, context_dim: int, hidden_dim: int = 64, start: tuple[float, ...] = (1, 2, 4)) -> None:
         super().__init__()
-        self.context_dim, self.net = context_dim, perceptron(context_dim, hidden_dim, 3)
+        self.context_dim = context_dim
+        self.net = perceptron(context_dim, hidden_dim, 3)
         self.log_start = nn.Parameter(torch.tensor(start, dtype=torch.get_default_dtype()).log())
 
     def forward(self, context: Tensor) -> Tensor:

@@ -64,12 +64,11 @@ def in_units(prediction: Prediction, units: Units) -> Prediction:
         units.decode(torch.as_tensor(end).to(units.centre)) for end in (prediction.low, prediction.high)
     )
     if isinstance(prediction, Point):
-        middle, prediction = prediction.value, replace(prediction, value=units.decode(prediction.value))
+        middle = prediction.value
+        prediction = replace(prediction, value=units.decode(prediction.value))
     else:
-        middle, prediction = (
-            prediction.values.mean(1),
-            replace(prediction, values=units.decode(prediction.values)),
-        )
+        middle = prediction.values.mean(1)
+        prediction = replace(prediction, values=units.decode(prediction.values))
     return replace(prediction, scale=prediction.scale * units.log_slope(middle).exp(), low=low, high=high)
 
 

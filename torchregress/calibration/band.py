@@ -77,18 +77,21 @@ class Band(Calibrator):
 
     def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Box:
         lower, upper, down, up, dtype = self._faces(y_pred, x)
-        (low, high), (bottom, floor, ceiling, top) = _support(y_pred, lower), self.limits(lower)
+        low, high = _support(y_pred, lower)
+        bottom, floor, ceiling, top = self.limits(lower)
         # A negative threshold shrinks the box no further than to a point.
         least = ((lower.maximum(low) - upper.minimum(high)) / (down + up)).nan_to_num(neginf=-1e100)
         threshold = threshold.to(lower)[:, None].maximum(least)
-        lower, upper = -_advance(-lower, down * threshold), _advance(upper, up * threshold)
+        lower = -_advance(-lower, down * threshold)
+        upper = _advance(upper, up * threshold)
         lower, upper = lower.minimum(top).clamp(low, high), upper.maximum(bottom).clamp(low, high)
         upper = low.where(upper - low <= LEAST_WIDTH, upper)
         lower, upper = lower.minimum(upper), upper.maximum(lower)
         lower, upper = low.where(lower <= floor, lower), high.where(upper >= ceiling, upper)
         discrete = getattr(y_pred, "discrete", False)
         if discrete:
-            nearest, empty = ((lower + upper) / 2).round(), lower.ceil() > upper
+            nearest = ((lower + upper) / 2).round()
+            empty = lower.ceil() > upper
             lower, upper = nearest.where(empty, lower.ceil()), nearest.where(empty, upper.floor())
         return Box(lower.to(dtype), upper.to(dtype), discrete)
 
@@ -105,7 +108,9 @@ class Band(Calibrator):
     def _worst(self, y_pred: Any, least: Tensor, most: Tensor, x: Tensor | None) -> Tensor:
         lower, upper, down, up, _ = self._faces(y_pred, x)
         inputs.require_shape("target", least, lower.shape)
-        (bottom, floor, ceiling, top), least, most = self.limits(lower), least.to(lower), most.to(lower)
+        bottom, floor, ceiling, top = self.limits(lower)
+        least = least.to(lower)
+        most = most.to(lower)
         below = ((lower - least.maximum(floor)) / down).masked_fill(
             lower.isneginf() | (least >= top), -math.inf
         )
@@ -121,7 +126,9 @@ class Band(Calibrator):
                 "Functions are not saved. Give the same normalize_fn as in calibration, or none."
             )
         self._normalized, faces = normalized, self.faces(y_pred)
-        dtype, lower, upper = torch.result_type(faces.lower, 1.0), faces.lower.double(), faces.upper.double()
+        dtype = torch.result_type(faces.lower, 1.0)
+        lower = faces.lower.double()
+        upper = faces.upper.double()
         difficulty: Tensor | float = 1.0
         if self.normalize_fn is not None:
             difficulty = inputs.columns(self.normalize_fn(y_pred, x)).to(lower)

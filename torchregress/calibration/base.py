@@ -157,7 +157,8 @@ class Calibrator(Resizable):
         upper: Any = None,
     ) -> tuple[Tensor, Tensor]:
         """Each row's score, and whether the row counts. After `reset`, call it batch by batch."""
-        y_pred, target = inputs.prediction(y_pred), inputs.columns(target)
+        y_pred = inputs.prediction(y_pred)
+        target = inputs.columns(target)
         inputs.require_shape("target", target, (inputs.length(y_pred), target.shape[1]))
         keep, lower, upper = inputs.observations(target, mask, lower, upper)
         x = None if x is None else inputs.tensor(x)
@@ -204,7 +205,8 @@ class Calibrator(Resizable):
         labels, index = inputs.labelled(groups, n)
         known = {label: group for group, label in enumerate(self.labels)}
         self._warn_if_few({label: self._sizes[known[label]] if label in known else 0 for label in labels})
-        result, index = self.scores.new_full((n,), math.inf), index.to(self.scores.device)
+        result = self.scores.new_full((n,), math.inf)
+        index = index.to(self.scores.device)
         for label, rows in zip(labels, index.argsort().split(index.bincount().tolist()), strict=False):
             if label in known:
                 result[rows] = self._quantile(known[label], None if weights is None else weights[rows])

@@ -89,7 +89,8 @@ class CTI(Calibrator):
         log_p = density_fn(grid, x).detach()
         inputs.require_shape("log-densities", log_p, (len(x), len(grid)))
         inside = log_p >= (-threshold).to(log_p).minimum(log_p.amax(1, keepdim=True))
-        lower, upper = grid.where(inside, math.inf).amin(1, True), grid.where(inside, -math.inf).amax(1, True)
+        lower = grid.where(inside, math.inf).amin(1, True)
+        upper = grid.where(inside, -math.inf).amax(1, True)
         return lower.masked_fill(threshold.isposinf(), -math.inf), upper.masked_fill(
             threshold.isposinf(), math.inf
         )

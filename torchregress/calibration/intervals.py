@@ -127,10 +127,8 @@ def _around_law(law: Law, normalize: bool) -> Faces:
     # Tails as heavy as Cauchy's have quantiles but no moments.
     if not (usable := (centre + scale).isfinite()).all():
         low, middle, high = quantiles(law, 0.16, 0.5, 0.84)
-        centre, scale = (
-            centre.where(usable, middle),
-            torch.where(usable, scale, (high - low) / 2 if normalize else 1),
-        )
+        centre = centre.where(usable, middle)
+        scale = torch.where(usable, scale, (high - low) / 2 if normalize else 1)
     return Faces(centre, centre, scale, scale)
 
 

@@ -148,7 +148,8 @@ def _source(dataloader: Iterable) -> object:
 
 def _outcome(batch: Predicted, calibrator: Calibrator) -> dict[str, np.ndarray]:
     region = calibrator.predict_region(batch.y_pred, **batch.pick("groups", "weights", "x"))
-    target, log_volume = inputs.columns(batch.target), region.log_volume().double().cpu().numpy()
+    target = inputs.columns(batch.target)
+    log_volume = region.log_volume().double().cpu().numpy()
     size = np.exp(log_volume / target.shape[1])
     return {"covered": region.contains(target).cpu().numpy(), "log_volume": log_volume, "size": size}
 

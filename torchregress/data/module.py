@@ -63,7 +63,8 @@ class RegressionDataModule(LightningDataModule):
         seen = self.tame(seen)
         self.units = fit_units(spec, loss, self.encoder, seen)
 
-        self.seen, fold = encode(seen, self.encoder, self.units), torch.tensor(self.split.fold)
+        self.seen = encode(seen, self.encoder, self.units)
+        fold = torch.tensor(self.split.fold)
         held_out = self._held_out(fold)
         self.training, self.validation = _shared(self.seen, ~held_out), _shared(self.seen, held_out)
         self.spill = None if rest is None else self._spill(rest, apart, loss, held_out)

@@ -81,7 +81,8 @@ class SpilledBatches(Epochs):
             )
             pool = pool[torch.randperm(len(pool), generator=generator)]
             rows = self.spill.batch(pool)
-            rows, used = {name: value.to(self.device, non_blocking=True) for name, value in rows.items()}, 0
+            rows = {name: value.to(self.device, non_blocking=True) for name, value in rows.items()}
+            used = 0
             while step < self.steps and used + (size := self._size(step)) <= len(pool):
                 yield {name: value[used : used + size].contiguous() for name, value in rows.items()}
                 used, step = used + size, step + 1

@@ -124,7 +124,8 @@ class CensoredTimes(Pathology):
     levels, metric = (0.5,), "RMSE to the true median"
 
     def observe(self, x: np.ndarray, rng: Generator) -> Rows:
-        time, end = np.exp(0.5 * signal(x)) * rng.weibull(2, len(x)), rng.exponential(1.7, len(x))
+        time = np.exp(0.5 * signal(x)) * rng.weibull(2, len(x))
+        end = rng.exponential(1.7, len(x))
         return Rows.from_arrays(x, np.minimum(time, end), event=time <= end)
 
     def truth(self, x: np.ndarray) -> np.ndarray:

@@ -47,7 +47,8 @@ class Adapted(Law):
     """
 
     def __init__(self, distribution: Distribution) -> None:
-        self.distribution, self.shape = distribution, distribution.batch_shape + distribution.event_shape
+        self.distribution = distribution
+        self.shape = distribution.batch_shape + distribution.event_shape
         self.low, self.high, self.discrete = support_of(distribution)
         self.sliceable = _take(distribution, slice(1)) is not None
         super().__init__(self.shape[0], self.shape[1:].numel())

@@ -120,7 +120,8 @@ class Tweedie(Amount):
         peak = y ** (2 - self.p) / (self.phi * (2 - self.p))
         slope = (1 + self.shape) * peak.log() + self.shape * math.log(self.shape)
         stride = self.stride(peak)
-        first, series = (peak.detach().round() - 28 * stride).clamp(min=1), torch.full_like(peak, -math.inf)
+        first = (peak.detach().round() - 28 * stride).clamp(min=1)
+        series = torch.full_like(peak, -math.inf)
         for step in range(64):
             j = first + step * stride
             series = series.logaddexp(j * slope - (j + 1).lgamma() - (j * self.shape).lgamma())

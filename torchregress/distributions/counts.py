@@ -65,7 +65,8 @@ class NegativeBinomialLogMass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, log_mean: Tensor, log_theta: Tensor) -> Tensor:
         y, theta = value.double(), log_theta.double().exp()
-        total, log_share = y + theta, (log_mean.double().exp() + theta).log_().neg_().add_(log_theta)
+        total = y + theta
+        log_share = (log_mean.double().exp() + theta).log_().neg_().add_(log_theta)
         ctx.save_for_backward(value, log_mean, theta, total, log_share)
         result = (total * log_share).add_(total.lgamma()).sub_(theta.lgamma()).sub_((y + 1).lgamma_())
         return rounded(result.addcmul_(y, log_mean).addcmul_(y, log_theta, value=-1), value, log_mean)

@@ -78,7 +78,8 @@ class Ensemble(Law):
         return middle.mean(0) + scale * torch.special.ndtri(level).to(scale), scale
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        (members, n, _), device = self.outputs.shape, self.outputs.device
+        members, n, _ = self.outputs.shape
+        device = self.outputs.device
         chosen = torch.randint(members, (*sample_shape, n), device=device)
         return self.family(self.outputs[chosen, torch.arange(n, device=device)]).sample().to(self.outputs)
 

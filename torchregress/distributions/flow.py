@@ -216,7 +216,8 @@ class FlowLaw(Law):
         return self._blockwise(noise.transpose(0, 1), Whitened.from_noise).flatten(0, 1)[:count]
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        (members, n, _), device = self.outputs.shape, self.outputs.device
+        members, n, _ = self.outputs.shape
+        device = self.outputs.device
         chosen = torch.randint(members, (math.prod(sample_shape), n), device=device)
         # Every member draws as often as the busiest must, and each choice takes its member's next draw.
         turn = nn.functional.one_hot(chosen, members).cumsum(0).gather(-1, chosen[..., None])[..., 0] - 1

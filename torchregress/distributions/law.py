@@ -169,7 +169,8 @@ def _climb(law: Law) -> Tensor:
     moves = torch.cat(
         [points[: 2 * d] - points[2 * d : 4 * d], points.std(0) * torch.eye(d).to(points)[:, None]]
     )
-    moves, size = torch.cat([0 * moves[:1], moves, -moves]), torch.full_like(best[:, :1], 0.25)
+    moves = torch.cat([0 * moves[:1], moves, -moves])
+    size = torch.full_like(best[:, :1], 0.25)
     low, high = (torch.as_tensor(end).to(points) for end in (law.low, law.high))
     for _ in range(24 + 8 * d):
         step = size * moves

@@ -60,7 +60,9 @@ class GaussianMixture(Law):
     """
 
     def __init__(self, logits: Tensor, centres: Tensor, factors: Tensor) -> None:
-        self.log_weights, self.centres, self.factors = logits.log_softmax(-1), centres, factors
+        self.log_weights = logits.log_softmax(-1)
+        self.centres = centres
+        self.factors = factors
         self.bulk = max(1, centres.shape[1:].numel() // 64)
         super().__init__(len(centres), centres.shape[-1])
 

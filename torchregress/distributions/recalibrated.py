@@ -70,12 +70,10 @@ class Relevelled(Law):
 
     def __init__(self, base: Law, old: Tensor, new: Tensor) -> None:
         self.base, self.old, self.new = base, old.double(), new.double()
-        self.low, self.high, self.discrete, self.sliceable = (
-            base.low,
-            base.high,
-            base.discrete,
-            base.sliceable,
-        )
+        self.low = base.low
+        self.high = base.high
+        self.discrete = base.discrete
+        self.sliceable = base.sliceable
         super().__init__(base.batch_shape[0], 1)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:

@@ -69,7 +69,9 @@ class PosteriorEstimator:
         if method not in METHODS:
             raise unknown("method", method, METHODS)
         self.prior, self.method, self.embedding = prior, method, embedding
-        self.random_state, self.options, self._prior = random_state, dict(options or {}), Prior(prior)
+        self.random_state = random_state
+        self.options = dict(options or {})
+        self._prior = Prior(prior)
         if METHODS[method] and "method" in self.options:
             raise InputError(f"The option 'method' picks the density of npe or nle. Drop it for {method}.")
 

@@ -28,7 +28,8 @@ def density_likelihood(model: Model, x: Tensor) -> LogLikelihood:
 
 def ratio_likelihood(model: Model, x: Tensor) -> LogLikelihood:
     """The members' mean Σⱼ s(θ, xⱼ), for a contrasting model from x to θ and observations (n, m, p)."""
-    loss, (n, m, _) = model.loss, x.shape
+    loss = model.loss
+    n, m, _ = x.shape
     assert isinstance(loss, Contrast)
     outputs = model.outputs(model.batch(Rows.from_arrays(x.flatten(0, 1)))).unflatten(1, (n, m))
 

@@ -18,7 +18,8 @@ def noise(sigma: Sigma, like: Tensor, square: bool = True) -> Tensor:
 
     A number, (p,) or (n, p) holds standard deviations, and (n, p, p) covariances. So does (p, p) if `square`.
     """
-    sigma, (n, p) = torch.as_tensor(sigma, dtype=like.dtype, device=like.device), like.shape
+    sigma = torch.as_tensor(sigma, dtype=like.dtype, device=like.device)
+    n, p = like.shape
     if sigma.shape in ((n, p, p), (1, p, p)) or (square and sigma.shape == (p, p)):
         if not torch.allclose(sigma, sigma.mT) or not (sigma.diagonal(dim1=-2, dim2=-1) >= 0).all():
             raise InputError("A square sigma is a covariance: it must be symmetric, with variances ≥ 0.")
@@ -91,7 +92,8 @@ class RegressionCalibration:
         spectrum, basis = torch.linalg.eigh(
             (total - dense(errors.reshape(-1, *errors.shape[-2:]).mean(0))) / units
         )
-        self.mean_, self.covariance_ = W.mean(0), (basis * spectrum.clamp(min=1e-6)) @ basis.T * units
+        self.mean_ = W.mean(0)
+        self.covariance_ = (basis * spectrum.clamp(min=1e-6)) @ basis.T * units
         return self
 
     def posterior(self, W: Tensor, sigma_u: Sigma | None = None) -> tuple[Tensor, Tensor]:

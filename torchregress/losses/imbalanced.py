@@ -53,7 +53,8 @@ class RarityLoss(ReweightedLoss):
         super().__init__(base_loss, reduction)
         if not 0 <= reweight_factor <= 1:
             raise InputError(f"reweight_factor must lie in [0, 1], not {reweight_factor}.")
-        self.kernel_width, self.reweight_factor = positive("kernel_width", kernel_width), reweight_factor
+        self.kernel_width = positive("kernel_width", kernel_width)
+        self.reweight_factor = reweight_factor
         for name in ("origin", "step", "table"):
             self.register_buffer(name, torch.empty(0))
 

@@ -43,7 +43,10 @@ class MixtureDensityLoss(Loss):
         sizes = {"diagonal": n_features, "full": n_features * (n_features + 1) // 2}
         if covariance_type not in sizes:
             raise unknown("covariance_type", covariance_type, sizes)
-        self.K, self.d, self.full, self.min_std = n_components, n_features, covariance_type == "full", min_std
+        self.K = n_components
+        self.d = n_features
+        self.full = covariance_type == "full"
+        self.min_std = min_std
         self.sizes = [self.K, self.K * self.d, self.K * sizes[covariance_type]]
 
     def n_outputs(self, d: int) -> int:

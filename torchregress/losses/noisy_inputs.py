@@ -133,7 +133,9 @@ class NoisyInputLoss(Likelihood):
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.sigma_x is not None or self.sigma_y is not None:
             raise InputError("This method takes its errors from the rows: set dataset.x_error, and no sigma.")
-        x, y, x_variance = batch["x"], batch["y"], average(require_errors(batch).square(), batch)
+        x = batch["x"]
+        y = batch["y"]
+        x_variance = average(require_errors(batch).square(), batch)
         calibrated = RegressionCalibration(x_variance.sqrt()).fit_transform(x)
         slopes, intercepts, residuals = least_squares(batch | {"x": calibrated}, y)
         # What the inputs' errors leave unexplained of the scatter, though never next to none of it.

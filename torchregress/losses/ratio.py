@@ -44,7 +44,8 @@ def neural_ratio_logits(classifier: nn.Module, context: Tensor, observable: Tens
 
 def negatives_by_row(negatives: Tensor, context: Tensor, shared: bool | None = None) -> Tensor:
     """Negatives as (K, n, C), from (n, K, C), (1, K, C), or a 2-D input that can be read one way only."""
-    (n, size), given = context.shape, tuple(negatives.shape)
+    n, size = context.shape
+    given = tuple(negatives.shape)
     if negatives.ndim == 2:
         if shared is None and len(negatives) == n > 1:
             raise InputError(
@@ -142,7 +143,9 @@ class NeuralRatioLoss(Contrast):
             raise unknown("criterion", criterion, known)
         if n_negatives < 1:
             raise InputError(f"n_negatives must be at least 1, not {n_negatives}.")
-        self.binary, self.context_dim, self.n_negatives = criterion == "bce", context_dim, n_negatives
+        self.binary = criterion == "bce"
+        self.context_dim = context_dim
+        self.n_negatives = n_negatives
         if classifier is None:
             if d is None:
                 raise InputError(

@@ -78,7 +78,8 @@ class RegressionModule(LightningModule):
         )
 
     def on_train_epoch_end(self) -> None:
-        loss, self._losses = self.trainer.strategy.reduce(torch.stack(self._losses).mean()), []
+        loss = self.trainer.strategy.reduce(torch.stack(self._losses).mean())
+        self._losses = []
         if not loss.isfinite():
             raise InputError(
                 f"The training loss became {loss.item()} in epoch {self.current_epoch}. Look for extreme "

@@ -38,7 +38,8 @@ def budget(n: int) -> Budget:
 
 def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[Model, dict[str, Any]]:
     """The trained, uncalibrated model, and what training chose and found."""
-    plan, epochs = budget(data.n_training), spec["trainer"]["max_epochs"]
+    plan = budget(data.n_training)
+    epochs = spec["trainer"]["max_epochs"]
     batches = data.train_dataloader(plan.batch_size)
     epochs = math.ceil(plan.steps / len(batches)) if epochs is None else epochs
     epochs = 0 if spec["backbone"]["name"] == "Linear" else epochs

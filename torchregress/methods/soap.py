@@ -51,7 +51,9 @@ class SOAP(torch.optim.Optimizer):
         return loss
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        t, lr, (beta1, beta2) = group["t"], group["lr"], group["betas"]
+        t = group["t"]
+        lr = group["lr"]
+        beta1, beta2 = group["betas"]
         states = [self.state[parameter] or self._begin(parameter) for parameter in parameters]
         gradients = [
             _rotated(p.grad, s, t, group["refresh"]) for p, s in zip(parameters, states, strict=True)

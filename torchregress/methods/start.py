@@ -24,7 +24,8 @@ def choose_components(batch: Batch, folds: int = 4) -> int:
     """The smallest K that cross-validation cannot tell from the best, for a linear model's residuals."""
     residuals = whitened_residuals(batch)[-1]
     n, d = residuals.shape
-    candidates, fold = component_counts(n, d, rows_each=12), torch.arange(n) % folds
+    candidates = component_counts(n, d, rows_each=12)
+    fold = torch.arange(n) % folds
     if len(candidates) == 1:
         return 1
 
@@ -47,7 +48,8 @@ def fit_start(
         first: The slopes and intercepts of `loss.start`.
         exact: Whether to converge without a penalty. Otherwise a ridge penalty is chosen from the data.
     """
-    members, dtype = backbone.members, torch.float64 if exact else torch.float32
+    members = backbone.members
+    dtype = torch.float64 if exact else torch.float32
     batch = {name: value.to(dtype) for name, value in batch.items()}
     x, share, loss = batch["x"], batch["share"].T, loss.to(dtype)
     slopes, intercepts = first[0].to(dtype)[None], first[1].to(dtype)[None, None]
@@ -110,11 +112,9 @@ def _newton(
     Differences over about one residual serve losses whose second derivative is zero or erratic.
     """
     here = objective(torch.zeros_like(like))
-    scales, curvatures, steps = (
-        like.new_full((locations,), 0.3),
-        like.new_ones(locations),
-        like.new_zeros(len(here), locations),
-    )
+    scales = like.new_full((locations,), 0.3)
+    curvatures = like.new_ones(locations)
+    steps = like.new_zeros(len(here), locations)
     for j, direction in enumerate(torch.eye(like.shape[-1]).to(like)[:locations]):
         for _ in range(3):
             ahead, behind = (objective(sign * scales[j] * direction) for sign in (1, -1))

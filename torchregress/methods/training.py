@@ -29,7 +29,9 @@ class Stages:
     """
 
     def __init__(self, spec: Spec) -> None:
-        self.seed, self.settings, self.count = spec["seed"], spec["trainer"], 0
+        self.seed = spec["seed"]
+        self.settings = spec["trainer"]
+        self.count = 0
 
     def __call__(
         self, stage: str, module: LightningModule, batches: Epochs, epochs: int, callbacks: list[Callback]

@@ -19,7 +19,8 @@ def fit_window(model: Model, data: RegressionDataModule, train: Train) -> dict[s
     """Train the model's frontier, and keep the result if it makes the validation rows' regions smaller."""
     assert model.window is not None
     training, validation = _contexts(model, capped(data.training, 20_000)), _contexts(model, data.validation)
-    batches, window = Batches(training, 384, model.spec["seed"]), model.window
+    batches = Batches(training, 384, model.spec["seed"])
+    window = model.window
     epochs = math.ceil((200 + len(training["x"]) / 100) / len(batches))
     if (asked := model.spec["trainer"]["max_epochs"]) is not None:
         epochs = min(epochs, max(asked, 1))

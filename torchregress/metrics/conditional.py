@@ -151,11 +151,10 @@ def _sparseness(known: Tensor, values: Tensor) -> Tensor:
 
 def _worst_window(positions: Tensor, missed: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor]:
     """For each row of `positions`, the highest miss rate in a window, and that window's ends."""
-    ends, infinity = (
-        _bin_ends(positions, 20)[:, :-1].contiguous(),
-        positions.new_full((len(positions), 1), torch.inf),
-    )
-    bins, empty = torch.searchsorted(ends, positions) + 1, positions.new_zeros(len(positions), 21)
+    ends = _bin_ends(positions, 20)[:, :-1].contiguous()
+    infinity = positions.new_full((len(positions), 1), torch.inf)
+    bins = torch.searchsorted(ends, positions) + 1
+    empty = positions.new_zeros(len(positions), 21)
     start, stop = torch.triu_indices(21, 21, 1, device=positions.device)
     rows, misses = (
         empty.scatter_add(1, bins, each.expand_as(bins)).cumsum(1)

@@ -53,7 +53,8 @@ def sbc_uniformity_pvalue(
     if ranks.ndim not in (1, 2):
         raise InputError(f"Ranks must have shape (simulations, parameters), not {tuple(ranks.shape)}.")
     ranks = ranks.reshape(len(ranks), -1)
-    (n, d), largest = ranks.shape, math.ceil(ranks.max())
+    n, d = ranks.shape
+    largest = math.ceil(ranks.max())
     top = largest if n_posterior_samples is None else n_posterior_samples
     n_bins = top + 1 if n_bins is None else n_bins
     if ranks.min() < 0 or largest > top:

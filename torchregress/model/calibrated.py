@@ -34,7 +34,9 @@ class Model(Predictor):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        method, region, alpha = spec["method"], region_config(spec), 1 - spec["coverage"]
+        method = spec["method"]
+        region = region_config(spec)
+        alpha = 1 - spec["coverage"]
         self.window: WindowLoss | None = None
         if region["name"] == "SLSConformal":
             self.window = WindowLoss(len(self.targets), method["K"], spec["coverage"], self.units)
@@ -59,10 +61,8 @@ class Model(Predictor):
     @property
     def has_intervals(self) -> bool:
         """False for an uncalibrated model that predicts neither a law nor quantiles around its coverage."""
-        levels, (first, last) = (
-            getattr(self.loss, "levels", [0.5]),
-            box_levels(self.coverage, len(self.targets)),
-        )
+        levels = getattr(self.loss, "levels", [0.5])
+        first, last = box_levels(self.coverage, len(self.targets))
         spanned = "quantiles" in self.spec["method"] and levels[0] <= first and last <= levels[-1]
         return self.calibrated or has_law(self.loss) or spanned
 
@@ -168,7 +168,8 @@ class Model(Predictor):
         return rows[kept]
 
     def _calibrate(self, rows: Rows, coverage: float, shift: Spec) -> None:
-        batch, y = self.inputs(rows), torch.tensor(rows.y, device=self.device)
+        batch = self.inputs(rows)
+        y = torch.tensor(rows.y, device=self.device)
         given = self._row_facts(rows, batch) | shift
         y = self.units.range.stand_in(y)
         if "lower" in rows.extras:

@@ -87,7 +87,8 @@ def check_calibration_rows(spec: Spec, rows: Rows, coverage: float) -> None:
     most, whose = len(rows), "got"
     if spec["calibration"]["mondrian"] and most:
         names, sizes = np.unique(require_groups(rows), return_counts=True)
-        most, whose = sizes.max(), f"even the largest group, {names[sizes.argmax()]!r}, has"
+        most = sizes.max()
+        whose = f"even the largest group, {names[sizes.argmax()]!r}, has"
     if most < needed:
         raise InputError(
             f"Calibration at coverage {coverage} needs {needed} rows, but {whose} {most}. Add rows."
@@ -165,7 +166,8 @@ def _check_backbone(spec: Spec, loss: Loss, d: int) -> None:
 def _check_calibrator(spec: Spec, loss: Loss, rows: Rows) -> None:
     if (name := region_config(spec)["name"]) not in Calibrator.registry:
         raise unknown("calibration", name, Calibrator.registry)
-    box, law = issubclass(Calibrator.registry[name], Band), has_law(loss)
+    box = issubclass(Calibrator.registry[name], Band)
+    law = has_law(loss)
     faults = {
         "is not trained for SLS regions, as method=sls is": name == "SLSConformal"
         and spec["method"]["region"]["name"] != name,

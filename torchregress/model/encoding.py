@@ -34,7 +34,8 @@ def describe(rows: Rows, encoder: Encoder) -> Spec:
 def fit_units(spec: Spec, loss: Loss, encoder: Encoder, rows: Rows) -> Units:
     """The map to training units, fitted to the training rows."""
     y = torch.tensor(rows.y)
-    units, (low, high) = Units(y.shape[1]), declared_range(spec["constraint"], y.shape[1])
+    units = Units(y.shape[1])
+    low, high = declared_range(spec["constraint"], y.shape[1])
     bounded = bool(low.isfinite().any() or high.isfinite().any())
     # Coefficients, the targets' errors and heads all presume an affine scale.
     affine = encoder.linear or "y_error" in rows.extras or (bounded and not has_law(loss))

@@ -24,7 +24,8 @@ class Taming:
 
     def __init__(self, spec: Spec, rows: Rows) -> None:
         assert rows.y is not None
-        self.generator, self.notes = np.random.default_rng(spec["seed"]), []
+        self.generator = np.random.default_rng(spec["seed"])
+        self.notes = []
         self.ends: dict[int, tuple[float, float]] = {}
         self.atoms: dict[int, dict[float, float]] = {}
         if not spec["method"]["bend"] or "lower" in rows.extras:

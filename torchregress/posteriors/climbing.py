@@ -41,10 +41,8 @@ def climb(
         gradient, hessian = _quadratic(values - top, free)
         newton = torch.linalg.solve_ex(-hessian, gradient).result.nan_to_num(0, 0, 0)
         newton = (best + size * newton @ axes).clamp(low, high)[None]
-        points, values = (
-            torch.cat([best[None], newton, points]),
-            torch.cat([top[None], function(newton), values]),
-        )
+        points = torch.cat([best[None], newton, points])
+        values = torch.cat([top[None], function(newton), values])
         top, winner = values.nan_to_num(-torch.inf, neginf=-torch.inf).max(0)
         moved = points.take_along_dim(winner[None, ..., None], 0)[0]
         # The stencil shrinks once the maximum lies inside it.

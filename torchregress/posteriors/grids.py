@@ -98,6 +98,7 @@ class Grid:
 
     def median(self, mass: Tensor, parameter: int) -> Tensor:
         """A parameter's median, (n,), if each cell's mass, (points, n), is spread evenly within it."""
-        mass, widths = self.along(mass, parameter).sum(1), self.along(self.widths, parameter)[:, 0, parameter]
+        mass = self.along(mass, parameter).sum(1)
+        widths = self.along(self.widths, parameter)[:, 0, parameter]
         below = ((0.5 - mass.cumsum(0) + mass) / mass.clamp(min=1e-300)).clamp(0, 1)
         return self.low[parameter] + widths @ below

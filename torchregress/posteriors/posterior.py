@@ -166,11 +166,9 @@ class DirectPosterior(Posterior):
 
     def _draw(self, rows: Tensor, count: int) -> Tensor:
         draws = self.start.new_empty(count, len(rows), self.prior.working_d)
-        found, tried, todo = (
-            torch.zeros_like(rows),
-            torch.zeros_like(rows),
-            torch.arange(len(rows), device=rows.device),
-        )
+        found = torch.zeros_like(rows)
+        tried = torch.zeros_like(rows)
+        todo = torch.arange(len(rows), device=rows.device)
         size = count
         while len(todo):
             z = self.law[rows[todo]].sample(torch.Size([size])).to(draws)

@@ -56,7 +56,10 @@ class Scan:
         n: int,
         axes: Sequence[Tensor] | None = None,
     ) -> None:
-        self.log_likelihood, self.prior, self.n, self.grid = log_likelihood, prior, n, Grid(prior, axes)
+        self.log_likelihood = log_likelihood
+        self.prior = prior
+        self.n = n
+        self.grid = Grid(prior, axes)
         self._flat = self._evaluate(self.grid.points[:, None])
         self.axes, self.values = self.grid.axes, self._flat.T.unflatten(1, self.grid.shape)
         self._peaks: dict[int, tuple[Tensor, Tensor]] = {}
@@ -127,10 +130,8 @@ class Scan:
         threshold: float | None = None,
     ) -> float:
         """In a scan of simulations, the share of intervals that hold the true parameters `theta`, (n, d)."""
-        (lower, upper), truth = (
-            self.interval(parameter, coverage, nuisance, threshold),
-            self._truth(theta, parameter),
-        )
+        lower, upper = self.interval(parameter, coverage, nuisance, threshold)
+        truth = self._truth(theta, parameter)
         return ((lower <= truth) & (truth <= upper)).double().mean().item()
 
     def calibrated_threshold(

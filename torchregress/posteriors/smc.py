@@ -47,7 +47,8 @@ class Sampler:
             raise InputError(
                 "An observation has no likelihood anywhere in the prior. Is it like the simulations?"
             )
-        z, (beta, evidence) = start[:, None].repeat(1, len(rows), 1), start.new_zeros(2, len(rows))
+        z = start[:, None].repeat(1, len(rows), 1)
+        beta, evidence = start.new_zeros(2, len(rows))
         for stage in range(MAX_STAGES):
             if not len(todo := (beta < 1).nonzero()[:, 0]):
                 return z, evidence
@@ -93,17 +94,16 @@ class Sampler:
         stale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Sweep each row until no more than the share `stale` of its particles have yet to jump."""
-        population, z, values = (
-            Population.fit(halves(guides).flip(0)),
-            halves(z).clone(),
-            halves(values).clone(),
-        )
+        population = Population.fit(halves(guides).flip(0))
+        z = halves(z).clone()
+        values = halves(values).clone()
         waiting, todo = torch.ones_like(values), torch.arange(len(rows), device=z.device)
         accepted, tried = torch.zeros_like(beta), torch.zeros_like(beta)
         for _ in range(MAX_SWEEPS):
             guide = population[todo]
             for propose in (guide.jump, guide.walk):
-                old, (new, hastings) = z[:, todo], propose(z[:, todo], noise)
+                old = z[:, todo]
+                new, hastings = propose(z[:, todo], noise)
                 new_values = halves(self._evaluate(new.transpose(1, 2).flatten(0, 1), rows[todo]))
                 gain = (
                     beta[todo, None] * (new_values - values[:, todo])
@@ -111,10 +111,8 @@ class Sampler:
                     - self.log_prior(old)
                 )
                 taken = noise.uniform(old, 1)[..., 0].log() < gain + hastings
-                z[:, todo], values[:, todo] = (
-                    new.where(taken[..., None], old),
-                    new_values.where(taken, values[:, todo]),
-                )
+                z[:, todo] = new.where(taken[..., None], old)
+                values[:, todo] = new_values.where(taken, values[:, todo])
                 # A short step renews a particle less than a jump does.
                 waiting[:, todo] *= 1 - taken * (1.0 if propose == guide.jump else 0.5 / z.shape[-1])
                 accepted[todo] += taken.to(z).mean((0, 2))

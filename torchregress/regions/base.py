@@ -41,7 +41,8 @@ class Region(ABC):
 
 def as_points(y: Any, shape: tuple[int, ...], device: torch.device | None = None) -> Tensor:
     """Points as (..., n, d), for regions of shape (n, d). One target's may come as (n,)."""
-    y, (n, d) = torch.as_tensor(y if isinstance(y, Tensor) else np.array(y), device=device), shape
+    y = torch.as_tensor(y if isinstance(y, Tensor) else np.array(y), device=device)
+    n, d = shape
     y = y[:, None] if y.ndim == 1 and d == 1 else y
     if y.ndim < 2 or y.shape[-1] != d or (y.shape[-2] != n and (y.ndim == 2 or y.shape[-2] != 1)):
         raise InputError(f"These regions take points of shape (..., {n}, {d}), not {tuple(y.shape)}.")

@@ -70,14 +70,16 @@ class Cloud:
         found = self._outermost()
         mean = (self.weights[..., None] * self.points).sum(0)
         radius = ((self.d + 2) * (self.weights[..., None] * (self.points - mean).square()).sum(0)).sqrt()
-        lower, upper = found.amin(0).minimum(mean - radius), found.amax(0).maximum(mean + radius)
+        lower = found.amin(0).minimum(mean - radius)
+        upper = found.amax(0).maximum(mean + radius)
         return self._padded(lower, upper, self.empty[:, None])
 
     def sample(self, k: int) -> Tensor:
         """Draws among the points, parted from them by Metropolis steps that keep the uniform law."""
         if self.empty.any():
             raise InputError("An empty region has no uniform draws. Leave out those rows.")
-        y, pool = self._resample(torch.rand(len(self.rows), k).to(self.weights)), self.spread(128)
+        y = self._resample(torch.rand(len(self.rows), k).to(self.weights))
+        pool = self.spread(128)
         for step in range(12):
             first, second = pool[torch.randint(len(pool), (2, *y.shape[:2]), device=y.device), self.rows]
             tried = self._moved(y, (first - second) * 0.5 ** (step % 4) / math.sqrt(self.d))
@@ -103,7 +105,8 @@ class Cloud:
         centres, lower, upper = torch.stack(parts, 2)
         # The part nearest to each face of the bounds reaches it, so that together they span the set.
         low, high = (end[:, None] for end in self.bounds())
-        lowest, highest = lower.nan_to_num(math.inf).amin(1, True), upper.nan_to_num(-math.inf).amax(1, True)
+        lowest = lower.nan_to_num(math.inf).amin(1, True)
+        highest = upper.nan_to_num(-math.inf).amax(1, True)
         return centres, low.where(lower == lowest, lower), high.where(upper == highest, upper)
 
     def _widen(self, points: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -142,7 +145,8 @@ class Cloud:
     def _outermost(self) -> Tensor:
         """For each face of the box, the furthest point of the set that a random walk finds: (2 d, n, d)."""
         eye = torch.eye(self.d).to(self.points)
-        outward, (tried, inside) = torch.cat([eye, -eye])[:, None], self._candidates()
+        outward = torch.cat([eye, -eye])[:, None]
+        tried, inside = self._candidates()
         height = torch.cat([tried, -tried], -1).where(inside[..., None], -math.inf)
         best, tries, rounds = tried[height.argmax(0).T, self.rows], 12, 12
         pool = self.spread(tries * rounds + 1)
@@ -162,7 +166,8 @@ class Cloud:
         """Points of the set that lie far apart, so that small parts have one too, and the set's scale."""
         points, inside = self._candidates()
         scale = self.spread(128).std(0).clamp(min=1e-30)
-        nodes, nearest = [self.points[self.log_p.argmax(0), self.rows]], points.new_tensor(math.inf)
+        nodes = [self.points[self.log_p.argmax(0), self.rows]]
+        nearest = points.new_tensor(math.inf)
         while len(nodes) < count:
             nearest = nearest.minimum(((points - nodes[-1]) / scale).square().sum(-1))
             nodes.append(points[nearest.where(inside, -1).argmax(0), self.rows])

@@ -23,7 +23,8 @@ def scan(law: Law, level: Tensor) -> tuple[Tensor, Tensor]:
     count = first.sum(0)
     most = max(1, int(count.max())) if len(count) else 1
     starts, ends = (mark.int().argsort(dim=0, descending=True, stable=True)[:most] for mark in (first, last))
-    inner, outer = torch.cat([starts, ends]), torch.cat([starts - 1, ends + 1]).clamp(0, len(grid) - 1)
+    inner = torch.cat([starts, ends])
+    outer = torch.cat([starts - 1, ends + 1]).clamp(0, len(grid) - 1)
     edges = _bisect(law, level, grid.gather(0, inner[..., None]), grid.gather(0, outer[..., None]))
     low, high = (torch.as_tensor(end).to(grid) for end in (law.low, law.high))
     lower = edges[:most].where(starts[..., None] > 0, low)

@@ -194,11 +194,9 @@ class WarpedUnion(Union):
         unwarp: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
         super().__init__(centres, factors, radii)
-        self.context, self.warp, self.unwarp = (
-            context.detach(),
-            torch.no_grad()(warp),
-            torch.no_grad()(unwarp),
-        )
+        self.context = context.detach()
+        self.warp = torch.no_grad()(warp)
+        self.unwarp = torch.no_grad()(unwarp)
 
     def _split(self, points: int) -> list[tuple[slice, Self]]:
         # The flows' hidden layers are far wider than the targets.

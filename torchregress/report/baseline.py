@@ -78,7 +78,8 @@ def _censored_constant(lower: Tensor, upper: Tensor) -> Distribution:
     positive = bool(((lower >= 0) | lower.isneginf()).all() and (upper > 0).all())
     ends = torch.stack([lower, upper])
     ends = ends.relu().log() if positive else ends
-    centre, spread = ends[ends.isfinite()].mean(), ends[ends.isfinite()].std().clamp(min=1e-150)
+    centre = ends[ends.isfinite()].mean()
+    spread = ends[ends.isfinite()].std().clamp(min=1e-150)
     mean, scale = scipy.stats.norm.fit(
         scipy.stats.CensoredData.interval_censored(*((ends - centre) / spread).numpy())
     )

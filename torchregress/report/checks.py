@@ -61,7 +61,8 @@ def reliability(evidence: Evidence) -> Finding:
     """Whether the model's own intervals or quantiles, before calibration, hold what they claim."""
     if (curve := reliability_curve(evidence)) is None:
         return _no_spread(evidence)
-    (levels, shares), n = curve, len(evidence.y)
+    levels, shares = curve
+    n = len(evidence.y)
     hits, rates = (shares * n).round(), levels[:, None]
     chance = 2 * torch.minimum(too_few(hits, n, rates), too_many(hits, n, rates)) * shares.numel()
     gaps = (shares - rates).abs()
@@ -113,7 +114,9 @@ def variance_collapse(evidence: Evidence) -> Finding:
 def residuals(evidence: Evidence) -> Finding:
     """Whether the residuals' level or size changes between fifths of the prediction or of a feature."""
     if evidence.law is not None:
-        level, size, cures = evidence.pit, (evidence.pit - 0.5).abs(), ("beta_nll", "mdn", "quantile")
+        level = evidence.pit
+        size = (evidence.pit - 0.5).abs()
+        cures = ("beta_nll", "mdn", "quantile")
     elif evidence.censored:
         return skipped("Censored rows have residuals only under a law.")
     else:
@@ -135,7 +138,8 @@ def reliability_curve(evidence: Evidence) -> tuple[Tensor, Tensor] | None:
         return levels, metrics.calibration_curve((2 * evidence.pit - 1).abs(), levels)
     if evidence.quantiles is None:
         return None
-    levels, values = evidence.y.new_tensor(evidence.quantiles.levels), evidence.quantiles.values
+    levels = evidence.y.new_tensor(evidence.quantiles.levels)
+    values = evidence.quantiles.values
     y, slack = evidence.y[:, None], 0.5 * evidence.whole
     # A quantile at a tied value is right if its level lies anywhere in the step there.
     below, up_to = (y + slack < values).double().mean(0), (y - slack <= values).double().mean(0)

@@ -59,7 +59,8 @@ def gather(model: Model, test: Rows) -> Evidence:
         raise InputError(f"Testing needs rows with the model's {len(model.targets)} targets.")
     model, d = _on_cpu(model), len(model.targets)
     rows = _sample(test, min(MOST_EXAMINED, max(300, 3 * MOST_EXAMINED // d)))
-    (lower, upper), (x, features) = _ends(rows), _features(model, rows)
+    lower, upper = _ends(rows)
+    x, features = _features(model, rows)
     evidence = Evidence(
         x=x,
         y=lower,

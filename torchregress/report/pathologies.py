@@ -162,7 +162,9 @@ def _windows(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _dispersion(evidence: Evidence) -> Finding:
-    y, law, (n, d) = evidence.y, evidence.law, evidence.y.shape
+    y = evidence.y
+    law = evidence.law
+    n, d = evidence.y.shape
     assert law is not None
     squares, mean = (y - law.mean).square(), law.mean.double()
     chi2, target = largest(evidence.normal_scores.square().sum(0))
@@ -182,7 +184,9 @@ def _dispersion(evidence: Evidence) -> Finding:
 
 def _excess_zeros(evidence: Evidence, chances: Tensor) -> str:
     """A sentence on the target with too many zeros for these chances of one, (n, d), if there is any."""
-    (n, d), zeros, expected = chances.shape, (evidence.y == 0).sum(0), chances.mean(0)
+    n, d = chances.shape
+    zeros = (evidence.y == 0).sum(0)
+    expected = chances.mean(0)
     excess, target = largest(zeros / n - expected)
     # Rows' unequal chances only narrow the count of zeros, so the binomial tail is on the safe side.
     if excess < 0.03 or too_many(zeros, n, expected)[target] * 2 * d >= LEVEL:

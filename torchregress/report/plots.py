@@ -83,10 +83,8 @@ def plot_spread(evidence: Evidence) -> Figure:
     if evidence.law is None or evidence.censored:
         raise InputError("This plot needs a law, and targets that are not censored.")
     figure, (axis,) = panels(width=WIDTH, height=HEIGHT)
-    seen, stated = (
-        (evidence.y - evidence.quartiles[1]).abs(),
-        (evidence.draws - evidence.quartiles[1]).abs().mean(0),
-    )
+    seen = (evidence.y - evidence.quartiles[1]).abs()
+    stated = (evidence.draws - evidence.quartiles[1]).abs().mean(0)
     unit = 1 if seen.shape[1] == 1 else seen.mean(0)
     both = torch.stack([stated, seen]).div(unit).take_along_dim(stated.argsort(0)[None], 1)
     tenths = torch.stack([part.mean(1) for part in both.tensor_split(10, 1)], -1)[:, :3]

@@ -29,7 +29,8 @@ def plot_scan(
         panels[i, i].set(ylim=(0, 10), ylabel="-2 Δ log L")
     for i, j in combinations(range(len(axes)), 2):
         profiled = values.movedim((j, i), (0, 1)).reshape(len(axes[j]), len(axes[i]), -1).amax(-1)
-        rise, contours = (2 * (values.max() - profiled)).clamp(max=1e3), scipy.stats.chi2.ppf(LEVELS, 2)
+        rise = (2 * (values.max() - profiled)).clamp(max=1e3)
+        contours = scipy.stats.chi2.ppf(LEVELS, 2)
         panels[j, i].contourf(axes[i], axes[j], rise, [0, *contours], cmap="Blues_r")
     return figure
 
@@ -57,7 +58,8 @@ def plot_ranks(
 
     A ∪ means posteriors that are too narrow, a ∩ too wide, and a slope a bias.
     """
-    (n, d), count = next(iter(ranks.values())).shape, n_posterior_samples + 1
+    n, d = next(iter(ranks.values())).shape
+    count = n_posterior_samples + 1
     edges = np.linspace(0, count, min(max(n // 20, 2), 10, count) + 1).astype(int)
     share = np.diff(edges) / count
     low, high = scipy.stats.binom.interval(0.99, n, share) / (n * share)

@@ -36,7 +36,8 @@ def plot_regions(
             region, y[:, 0].double(), (y if upper is None else upper)[:, 0].double(), targets[0], whole
         )
     figure, axes = panels(len(y), height=2.8, left=0.8)
-    inside, (low, high) = region.contains(y), _frame(*region.bounds(), y)
+    inside = region.contains(y)
+    low, high = _frame(*region.bounds(), y)
     low, high = low - int(whole), high + int(whole)
     if y.shape[1] == 2:
         _outlines(axes, region, low, high, whole)
@@ -52,7 +53,8 @@ def plot_regions(
 
 def _frame(lower: Tensor, upper: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Limits that show each row's target and whatever is finite of its region."""
-    low, high = lower.where(lower.isfinite(), y).minimum(y), upper.where(upper.isfinite(), y).maximum(y)
+    low = lower.where(lower.isfinite(), y).minimum(y)
+    high = upper.where(upper.isfinite(), y).maximum(y)
     margin = 0.06 * (high - low).where(high > low, y.abs() + 1)
     return low - margin, high + margin
 

@@ -45,7 +45,8 @@ def plot_summary(summary: pd.DataFrame) -> Figure:
     names, index = summary.columns.unique(0)[:PLOTTED], summary.index.to_frame()
     figure, axes = panels(len(names), width=2.6, height=1 + 0.19 * len(summary), left=0.15)
     # Only the first panel of each row carries the labels, in a margin added on the left.
-    (wide, tall), margin = figure.get_size_inches(), 2.8
+    wide, tall = figure.get_size_inches()
+    margin = 2.8
     figure.set_size_inches(wide + margin, tall)
     colours = [COLOURS[code % len(COLOURS)] for code in index.iloc[:, 0].factorize()[0]]
     for panel, (axis, name) in enumerate(zip(axes, names, strict=True)):

@@ -62,7 +62,8 @@ class Encoder:
                 f"There are {features.shape[1]:,} features, but a model takes 1 to {MAX_FEATURES:,}."
             )
         features = features.rename(columns=str)
-        encoder, columns = cls(linear), []
+        encoder = cls(linear)
+        columns: list[np.ndarray] = []
         for name in Header(features.columns).names:
             if (kind := kind_of(features[name])) == "category" or _codes(features[name], kind):
                 encoder.readings[name] = encoder._add_categories(name, features[name])

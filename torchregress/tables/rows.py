@@ -171,7 +171,8 @@ def numbers(part: pd.DataFrame) -> np.ndarray:
 
 
 def _checked(part: pd.DataFrame, role: str, gaps: bool = False) -> np.ndarray:
-    values, (rule, demand) = numbers(part), _RULES[role]
+    values = numbers(part)
+    rule, demand = _RULES[role]
     values = np.where(np.isnan(values), 0, values) if gaps else values
     for value, (_, column) in zip(values.T, part.items(), strict=True):
         refuse(~(np.isfinite(value) & rule(value)), column, f"but {demand}", _FIX)

@@ -42,11 +42,9 @@ def run_job(spec: Spec, job: Spec) -> list[dict[str, Any]]:
     theta, x = held_out(suite, job["seed"])
     with torch.random.fork_rng():
         torch.manual_seed(job["seed"])
-        alternatives, posterior, count = (
-            _alternatives(theta),
-            estimator.posterior(x),
-            suite["n_posterior_samples"],
-        )
+        alternatives = _alternatives(theta)
+        posterior = estimator.posterior(x)
+        count = suite["n_posterior_samples"]
         draws = (
             posterior.sample((count,))
             if estimator.method == "npe"
@@ -58,7 +56,8 @@ def run_job(spec: Spec, job: Spec) -> list[dict[str, Any]]:
 
 def train(spec: Spec, job: Spec) -> PosteriorEstimator:
     """A job's method, fitted to its seed's training simulations."""
-    suite, (method, density) = spec["suite"], _METHODS[job["Method"]]
+    suite = spec["suite"]
+    method, density = _METHODS[job["Method"]]
     own = {"members": suite["members"]}
     if density == "flow" or method == "contrastive":
         own |= {key: suite[key] for key in ("context_dim", "flow_type", "n_transforms")}

@@ -59,7 +59,9 @@ def _uncalibrated(model: Model, test: Rows) -> dict[str, tuple[Region, tuple[Ten
 
 
 def _measure(region: Region, box: tuple[Tensor, Tensor], test: Rows, smallest: float) -> dict[str, float]:
-    y, (lower, upper), log_volume = torch.tensor(test.y), box, region.log_volume().mean()
+    y = torch.tensor(test.y)
+    lower, upper = box
+    log_volume = region.log_volume().mean()
     inside = (lower <= y) & (y <= upper)
     figures = {
         "coverage": region.contains(y),

@@ -87,6 +87,7 @@ def _estimate(model: Model, rows: Rows, levels: tuple[float, ...] | None) -> tor
 
 
 def _intervals(model: Model, test: Rows) -> dict[str, float]:
-    y, (lower, upper) = torch.tensor(test.y), (end.cpu() for end in model.interval(test))
+    y = torch.tensor(test.y)
+    lower, upper = (end.cpu() for end in model.interval(test))
     inside = (lower <= y) & (y <= upper)
     return {"coverage": inside.double().mean().item(), "width": (upper - lower).mean().item()}
