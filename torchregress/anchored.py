@@ -89,6 +89,12 @@ class WindowLoss(SLSLoss):
 
     Args:
         K: The number of components of each member.
+
+    Examples:
+        >>> law = GaussianMixture(torch.zeros(1, 1), torch.zeros(1, 1, 2), torch.eye(2)[None, None])
+        >>> loss = WindowLoss(d=2, K=1, tau=0.9, units=Units(2))
+        >>> round(loss.region(loss.context(law)).log_volume().exp().item(), 1)  # π χ²₂(0.9)
+        14.5
     """
 
     frontier: AnchoredFrontier

@@ -33,6 +33,11 @@ class Calibrator(Resizable):
         registry: Every subclass by name. Configs and saved models can name these and nothing else.
         labels: The groups seen in calibration, as text, in the order of `q_hat`.
         scores: The calibration rows' scores, group after group.
+
+    Examples:
+        >>> calibrator = Calibrator(alpha=0.1).calibrate_scores(torch.arange(1.0, 20.0))
+        >>> calibrator.thresholds(2).tolist()
+        [18.0, 18.0]
     """
 
     registry: ClassVar[dict[str, type["Calibrator"]]] = {}

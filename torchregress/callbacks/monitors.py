@@ -60,6 +60,14 @@ class CoverageMonitor(Monitor):
         dataloader: Validation rows, and never the calibration rows.
         predict: As for `ConformalCalibration`.
         prefix: The start of the logged names.
+
+    Examples:
+        >>> from torchregress.calibration import SplitConformal
+        >>> batches = [(torch.zeros(40), torch.ones(40))]
+        >>> monitor = CoverageMonitor(SplitConformal(0.1), batches, lambda module, batch: batch)
+        >>> found = monitor.measure(None, LightningModule())
+        >>> float(found["val_coverage"]), round(float(found["val_size"]), 3)
+        (1.0, 2.0)
     """
 
     def __init__(
@@ -105,6 +113,12 @@ class VarianceCollapse(Monitor):
 
     Attributes:
         collapsed: Whether that has happened.
+
+    Examples:
+        >>> batches = [(torch.distributions.Normal(torch.zeros(2000), 0.1), torch.randn(2000))]
+        >>> monitor = VarianceCollapse(batches, lambda module, batch: batch)
+        >>> round(float(monitor.measure(None, LightningModule())["val_spread_ratio"]), 1)
+        0.1
     """
 
     def __init__(

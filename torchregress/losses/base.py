@@ -34,6 +34,11 @@ class Loss(nn.Module):
         roles: The optional entries of a `Batch` that it reads, besides `weight`.
         log_link: Whether its locations are logarithms.
         head: What constrains a point or quantiles when it serves as a method.
+
+    Examples:
+        >>> loss, target = Loss.registry["MSELoss"](), torch.tensor([1.0, 3.0, torch.nan])
+        >>> loss(torch.zeros(3), target, mask=target.isfinite(), weights=torch.tensor([3.0, 1.0, 1.0]))
+        tensor(3.)
     """
 
     registry: ClassVar[dict[str, type["Loss"]]] = {}
