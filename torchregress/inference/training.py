@@ -51,7 +51,9 @@ def fit_simulations(features: Tensor, targets: Tensor, options: Spec) -> Fit:
 
 
 def audition(rows: Rows, options: Spec) -> Fit:
-    spec = compose(options | {"method.members": 1})
+    """A brief fit of one narrow network, which is enough to rank densities."""
+    narrow = {"backbone.width": 64} if options.get("backbone", "mlp") == "mlp" else {}
+    spec = compose(narrow | options | {"method.members": 1})
     return fit(spec, rows, Audition(spec))
 
 
