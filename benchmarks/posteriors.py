@@ -1,7 +1,8 @@
 """`PosteriorEstimator` beside sbi's NPE with a spline flow, on four tasks of the sbibm benchmark.
 
 Both fit the same simulations on one thread, with their default settings, and draw for the same
-three observations, since each C2ST takes about as long as a fit.
+three observations, since each C2ST takes about as long as a fit. In gaussian_linear's ten dimensions it takes
+far longer, and is given 1000 of the 10,000 draws.
 The data folder holds sbibm/<task>.npz, with `observations` and, but for gaussian_linear, `reference_samples`.
 """
 
@@ -104,9 +105,11 @@ def compare(data: Path, name: str, simulations: int, observations: int) -> dict:
     else:
         references = torch.from_numpy(task["reference_samples"][:observations]).unbind()
     row: dict = {"task": name}
+    scored = 1000 if name == "gaussian_linear" else DRAWS
     for prefix, fit in (("", fit_ours), ("sbi_", fit_sbi)):
         draws, row[f"{prefix}fit_s"], row[f"{prefix}sample_s"] = measure(fit, name, simulations, observed)
-        row[f"{prefix}c2st"] = fmean(map(c2st, references, draws))
+        pairs = zip(references, draws, strict=True)
+        row[f"{prefix}c2st"] = fmean(c2st(first[:scored], second[:scored]) for first, second in pairs)
     return row | {f"{step}_speedup": row[f"sbi_{step}_s"] / row[f"{step}_s"] for step in ("fit", "sample")}
 
 

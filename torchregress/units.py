@@ -9,6 +9,9 @@ from torchregress.regression import ridge
 _WORTH_A_BEND = 0.15
 """The gain in log-likelihood, for each row, below which a mixture does as well without one."""
 
+_CURVE_MARGIN = 0.7
+"""How far g stays curved beyond the training targets: to about twice the distance of the farthest."""
+
 _MARGIN = 0.02
 """How far inside a range, as a share of its softness, lies the value that stands for a target on its end."""
 
@@ -95,8 +98,9 @@ class Units(nn.Module):
     """An increasing map for each target, worked in float64: z = (g(y) - centre) / spread.
 
     g(y) = asinh((y - origin) / knee) where the knee is finite, which acts as a logarithm on a skewed target
-    yet accepts every real value. Elsewhere g(y) = y. For a law with a declared range, y first goes through
-    `Range.open`.
+    yet accepts every real value. Well beyond the training targets it goes on as a straight line, or else one
+    faint, wide component could rule a mean. Where the knee is infinite, g(y) = y. For a law with a declared
+    range, y first goes through `Range.open`.
 
     Examples:
         >>> units = Units(1)
@@ -109,11 +113,13 @@ class Units(nn.Module):
     spread: Tensor
     origin: Tensor
     knee: Tensor
+    curved: Tensor
 
     def __init__(self, d: int) -> None:
         super().__init__()
         for name, value in (("centre", 0.0), ("spread", 1.0), ("origin", 0.0), ("knee", torch.inf)):
             self.register_buffer(name, torch.full((d,), value, dtype=torch.float64))
+        self.register_buffer("curved", torch.tensor([[-700.0], [700.0]]).double().repeat(1, d))
         self.range = Range(d)
 
     def fit(self, y: Tensor, support: constraints.Constraint = constraints.real) -> None:
@@ -146,6 +152,8 @@ class Units(nn.Module):
             losses[1:] += (knees * bent.cosh()).log().mean(0) + _WORTH_A_BEND
             if best := int(losses.argmin()):
                 self.origin[j], self.knee[j] = origins[best - 1], knees[best - 1]
+                least, most = bent[:, best - 1].aminmax()
+                self.curved[:, j] = torch.stack([least - _CURVE_MARGIN, most + _CURVE_MARGIN])
 
     @property
     def affine(self) -> bool:
@@ -159,7 +167,7 @@ class Units(nn.Module):
         """From the user's units to training units, (..., d)."""
         y = self.range.open(y.to(self.centre))
         if self._bent:
-            y = y.where(self.knee.isinf(), torch.asinh((y - self.origin) / self.knee))
+            y = y.where(self.knee.isinf(), self._bend(y))
         return (y - self.centre) / self.spread
 
     def decode(self, z: Tensor) -> Tensor:
@@ -173,11 +181,20 @@ class Units(nn.Module):
         if z.is_cpu and self.affine:
             return self.spread.log().expand(z.shape)
         g = self.centre + self.spread * z
-        bend = (self.knee / 2).log() + torch.logaddexp(g, -g)
+        inner = g.clamp(*self.curved)
+        bend = (self.knee / 2).log() + torch.logaddexp(inner, -inner)
         slope = self.spread.log() + bend.where(self.knee.isfinite(), 0)
         return slope if z.is_cpu and not self.range.opened else slope + self.range.log_slope(self._unbend(g))
+
+    def _bend(self, y: Tensor) -> Tensor:
+        u = (y - self.origin) / self.knee
+        inner = u.clamp(*self.curved.sinh())
+        return inner.asinh() + (u - inner) / inner.asinh().cosh()
 
     def _unbend(self, g: Tensor) -> Tensor:
         # The branch that is not taken must still have a finite gradient.
         straight = self.knee.isinf()
-        return g.where(straight, self.origin + self.knee.where(~straight, 1) * g.where(~straight, 0).sinh())
+        bent = g.where(~straight, 0)
+        inner = bent.clamp(*self.curved)
+        u = inner.sinh() + inner.cosh() * (bent - inner)
+        return g.where(straight, self.origin + self.knee.where(~straight, 1) * u)

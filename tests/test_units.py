@@ -1,0 +1,45 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchregress.distributions import GaussianMixture
+from torchregress.predictions import in_units
+from torchregress.units import Units
+
+
+@pytest.fixture(scope="module")
+def skewed():
+    """Units fitted to one log-normal target and one normal target, and those targets."""
+    x, noise = torch.randn(2, 2000, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    y = torch.stack([(x + noise)[:, 0].exp(), noise[:, 1]], 1)
+    units = Units(2)
+    units.fit_knees(x, y)
+    units.fit(y)
+    return units, y
+
+
+def test_only_the_skewed_target_is_bent(skewed):
+    assert skewed[0].knee.isfinite().tolist() == [True, False]
+
+
+@given(st.floats(-60, 60))
+def test_decoding_inverts_encoding_with_the_stated_slope(skewed, value):
+    units, z = skewed[0], torch.full((2,), value, dtype=torch.float64, requires_grad=True)
+    y = units.decode(z)
+    torch.testing.assert_close(units.encode(y), z)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), z)[0].log(), units.log_slope(z))
+
+
+def test_infinite_ends_stay_infinite(skewed):
+    ends = torch.tensor([[-torch.inf], [torch.inf]], dtype=torch.float64).expand(2, 2)
+    assert skewed[0].decode(ends).equal(ends) and skewed[0].encode(ends).equal(ends)
+
+
+def test_a_faint_wide_component_does_not_rule_the_mean(skewed):
+    units = skewed[0]
+    factors = torch.tensor([3.0, 0.2])[None, :, None, None] * torch.eye(2)
+    law = GaussianMixture(torch.tensor([[0.0, -10.0]]), torch.ones(1, 2, 2), factors)
+    plain = GaussianMixture(torch.zeros(1, 1), torch.ones(1, 1, 2), factors[:, :1])
+    faint, without = (in_units(each, units).mean[0, 0].item() for each in (law, plain))
+    assert faint == pytest.approx(without, rel=0.05)
