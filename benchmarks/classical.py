@@ -1,6 +1,6 @@
 """Published linear fits, and held-out scores beside statsmodels and lifelines.
 
-Usage: python benchmarks/classical.py FOLDER, where the folder holds the CSV files named below.
+The data folder holds the CSV files named below.
 """
 
 import sys
