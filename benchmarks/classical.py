@@ -3,7 +3,6 @@
 The data folder holds the CSV files named below.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -189,7 +188,3 @@ def held_out(data: Path) -> Iterator[dict]:
 def run(data: Path) -> list[dict]:
     names = ("dataset", "method", "quantity", "ours", "published")
     return [*(dict(zip(names, row, strict=True)) for row in published(data)), *held_out(data)]
-
-
-if __name__ == "__main__":
-    print(pd.DataFrame(run(Path(sys.argv[1]))).to_string(index=False, na_rep=""))
