@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 
 import torch
 from torch import Tensor, nn
@@ -130,6 +130,7 @@ def log_ball_volume(d: int) -> float:
     return d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1)
 
 
+@cache
 def chi2_quantile(d: int, level: float) -> float:
     """The squared radius of the ball that holds a share `level` of a standard Gaussian.
 
