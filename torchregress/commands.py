@@ -199,7 +199,7 @@ def calibrate_file(
 def _roles(model: Model, columns: dict[str, Any]) -> Roles:
     """The roles of training that still matter afterwards, changed by the command's options."""
     dataset = model.spec["dataset"] | model.spec["data"].get("roles", {})
-    kept = ["id", "exposure", "x_error", "event", "lower", "upper"]
+    kept = ["id", "exposure", "x_error", "event", "lower", "upper", "missing"]
     if model.spec["calibration"]["mondrian"]:
         kept.append("group")
     for role in {"exposure", "group"} & set(columns):

@@ -11,9 +11,10 @@ import torch
 
 from torchregress.errors import InputError
 from torchregress.files import atomic
+from torchregress.migrations import upgrade
 from torchregress.model import Model, build
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FORMATS = {"model": "torchregress", "checkpoint": "torchregress checkpoint"}
 
@@ -30,6 +31,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         raise InputError(f"{path} is a folder. A run's model is its model.pt.")
     saved = read_tensors(path, "model")
     try:
+        saved = upgrade(saved)
         model = build(saved["spec"])
         model.load_state_dict(saved["state"])
     except InputError as error:

@@ -16,3 +16,4 @@ upper: null
 propensity: null
 x_error: null
 y_error: null
+missing: null  # numbers that stand for a missing value, such as [-200]; [] says that there are none

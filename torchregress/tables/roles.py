@@ -47,6 +47,7 @@ class Roles:
     propensity: str | None = None
     y_error: list[str] = field(default_factory=list)
     x_error: dict[str, str] = field(default_factory=dict)
+    missing: list[float] | None = None
 
     def __post_init__(self) -> None:
         for role in _LISTS:
