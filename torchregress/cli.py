@@ -36,10 +36,17 @@ _COLUMNS: dict[str, Option] = {
     "exposure": (str, "years", "the column of exposures, likewise; to predict, one number will do"),
     "group": (str, "site", "the column of groups, likewise"),
 }
+_READING: dict[str, Option] = {
+    "separator": (str, "';'", "what stands between the input's cells, if it is not found"),
+    "header": (str, "false", "whether the input has a row of column names"),
+    "sheet": (str, "Sheet2", "the sheet of a workbook"),
+    "encoding": (str, "cp1252", "the encoding of a text file, if not UTF-8"),
+}
+_DEVICE: Option = (str, "cuda", "where the model computes, by default the CPU")
 OPTIONS: dict[str, dict[str, Option]] = {
     "predict": {
         "model": (str, "DIR/model.pt", "a trained model"),
-        "input": (str, "new.csv", "CSV, TSV or Parquet; with the targets, the coverage is reported"),
+        "input": (str, "new.csv", "a table; with the targets, the coverage is reported"),
         "output": (str, "predictions.csv", ".csv, .tsv or .parquet"),
         "point": (str, "median", "mean, median or mode; by default as in training"),
         "quantiles": (_numbers, "[0.1,0.9]", "add these, uncalibrated"),
@@ -49,6 +56,8 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "pieces": (int, "4", "the most pieces to write; the last then encloses the rest"),
         "id": (_items, "[id]", "the columns to copy, if not those of training"),
         **_COLUMNS,
+        **_READING,
+        "device": _DEVICE,
     },
     "calibrate": {
         "model": (str, "DIR/model.pt", "a trained model"),
@@ -57,6 +66,8 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "coverage": (float, "0.95", "by default the model's"),
         "unlabelled": (str, "new.csv", "features like those to be predicted, to weigh for covariate shift"),
         **_COLUMNS,
+        **_READING,
+        "device": _DEVICE,
     },
 }
 
