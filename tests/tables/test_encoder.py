@@ -41,6 +41,8 @@ def test_wild_and_unseen_values_are_tamed_and_flagged():
     encoder = Encoder.fit(MIXED)
     new = MIXED[:3].assign(normal=[0, 1e200, 0], town=["A ", "a", "z"])
     assert encoder.far_outside(new).tolist() == [False, True, True]
+    cells = encoder.unfamiliar(new)
+    assert [cells.columns[row].tolist() for row in cells.to_numpy()] == [[], ["normal"], ["town"]]
     assert np.abs(encoder.transform(new)).max() < 10
 
 
@@ -75,6 +77,7 @@ def test_numbers_that_do_not_go_together_are_flagged():
     encoder = Encoder.from_state(state)
     assert not encoder.far_outside(bands[3000:]).any()
     assert encoder.far_outside(bands[:2]).tolist() == [True, False]
+    assert encoder.unfamiliar(bands[:1]).iloc[0].to_dict() == {"g": False, "r": True, "i": False}
     del state["envelope"]
     assert not Encoder.from_state(state).far_outside(bands[:2]).any()
 
@@ -84,3 +87,8 @@ def test_the_joint_test_is_bounded_and_quiet_on_wide_tables(n, judged):
     table = pd.DataFrame(rng.random((2 * n, 200)))
     encoder = Encoder.fit(table[:n])
     assert len(encoder.envelope.columns) == judged and not encoder.far_outside(table[n:]).any()
+
+
+def test_a_table_with_no_useful_column_is_never_unfamiliar():
+    table = pd.DataFrame({"same": [1, 1, 1]})
+    assert Encoder.fit(table).far_outside(table + 1).tolist() == [False] * 3

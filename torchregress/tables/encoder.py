@@ -192,16 +192,24 @@ class Encoder:
                 errors[:, j] = error.to_numpy() * slope[:, j]
         return errors
 
-    def far_outside(self, features: pd.DataFrame) -> np.ndarray:
-        """Whether each row has numbers unlike training's, alone or together, or a new label or gap."""
+    def unfamiliar(self, features: pd.DataFrame) -> pd.DataFrame:
+        """Which cells are unlike training's: booleans, with a column for each of `columns`.
+
+        They are numbers far beyond the training range, new labels, missing values in a column that had none,
+        and, among numbers that do not go together, those most responsible.
+        """
         features, x = self._read(features)
         z = self.scaler.standardise(x)
-        far = (self.scaler.outside(z) | (np.isnan(x) & ~self._gapped)).any(1)
+        far = self.scaler.outside(z) | (np.isnan(x) & ~self._gapped)
         if self.envelope is not None:
-            far[~far] = self.envelope.outside(z[~far])
-        for name, categories in self.categories.items():
-            far |= categories.positions(features[name]) == -1
-        return far
+            ordinary = ~far.any(1)
+            far[ordinary] = self.envelope.responsible(z[ordinary])
+        unseen = [categories.positions(features[name]) == -1 for name, categories in self.categories.items()]
+        return pd.DataFrame(np.column_stack([far, *unseen]), features.index, self.columns)
+
+    def far_outside(self, features: pd.DataFrame) -> np.ndarray:
+        """Whether each row has a cell that is `unfamiliar`: bool, (n,)."""
+        return self.unfamiliar(features).to_numpy(bool).any(1)
 
     def coefficients(self, slopes: Any, intercepts: Any) -> dict[str, np.ndarray]:
         """A linear model of the outputs, (n_outputs, d) and (d,), in the features' own units.

@@ -8,6 +8,7 @@ MAX_COLUMNS = 64
 ROWS_PER_COLUMN = 10
 MARGIN = 2
 
+_NEARLY_AS_RESPONSIBLE = 0.9
 _RIDGE = 1e-4
 """Without it, a column that is the sum of others would make any rounding look absurd."""
 
@@ -52,3 +53,17 @@ class Envelope:
         """From all the standardised columns, (n, p), to bool (n,). A row with a gap here is not judged."""
         white = (z[:, self.columns] - self.centre) @ np.transpose(self.whitener)
         return np.linalg.norm(white, axis=1) > self.radius
+
+    def responsible(self, z: np.ndarray) -> np.ndarray:
+        """The cells that put their row outside, as bool (n, p).
+
+        Each number is compared with what the row's others predict of it, in standard deviations. The worst
+        is marked, with any that are nearly as bad: of two columns that disagree, either may be wrong.
+        """
+        marked = np.zeros(z.shape, bool)
+        if (outside := self.outside(z)).any():
+            cells = np.ix_(outside, self.columns)
+            precision = np.transpose(self.whitener) @ self.whitener
+            surprise = np.abs((z[cells] - self.centre) @ precision) / np.sqrt(np.diag(precision))
+            marked[cells] = surprise >= _NEARLY_AS_RESPONSIBLE * surprise.max(1, keepdims=True)
+        return marked
