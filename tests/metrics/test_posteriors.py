@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from scipy import stats
 
 from torchregress.errors import InputError
@@ -68,6 +70,20 @@ def test_sbc_equals_scipy_with_uneven_bins():
     assert (result["dof"], result["n_posterior_samples"]) == (3, 10)
 
 
+@given(st.integers(15, 3000), st.integers(1, 2000))
+@example(300, 99)
+def test_sbc_chooses_bins_that_its_test_can_use(n, draws):
+    ranks = torch.randint(draws + 1, (n,))
+    result = sbc_uniformity_pvalue(ranks, n_posterior_samples=draws)
+    edges = np.arange(result["n_bins"] + 1) * (draws + 1) // result["n_bins"]
+    expected = n * np.diff(edges) / (draws + 1)
+    assert expected.min() >= 5
+    assert result["min_p_value"] == pytest.approx(
+        stats.chisquare(np.histogram(ranks, edges)[0], expected).pvalue
+    )
+    assert result["n_bins"] == draws + 1 or n < 5 * (draws + 1)
+
+
 @pytest.mark.parametrize("shape", [(3,), (40, 3)])
 def test_tarp_equals_its_definition(shape):
     draws, truth, references = (torch.randn(size).double() for size in [(40, 9, 3), (40, 3), shape])
@@ -79,7 +95,8 @@ def test_tarp_equals_its_definition(shape):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: sbc_uniformity_pvalue(torch.arange(100)), "Lower n_bins"),
+        (lambda: sbc_uniformity_pvalue(torch.arange(100), n_bins=21), "Lower n_bins"),
+        (lambda: sbc_uniformity_pvalue(torch.arange(9)), "Simulate more"),
         (lambda: sbc_uniformity_pvalue(torch.arange(100), n_posterior_samples=50), "between 0 and"),
         (lambda: tarp_coverage(torch.zeros(9, 4, 2), torch.zeros(4, 2)), "transpose"),
         (lambda: tarp_coverage(torch.zeros(4, 9, 2), torch.zeros(4, 2), torch.zeros(4)), "reference_values"),

@@ -10,7 +10,7 @@ from torchregress.inference import PosteriorEstimator
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("name", ["npe", "nle", "nre", "contrastive", "embedded", "bounded"])
+@pytest.mark.parametrize("name", ["npe", "nle", "nre", "contrastive", "embedded", "broadcast", "bounded"])
 def test_a_posterior_of_format_1_answers_as_it_did(name, tmp_path):
     path, embedding = FIXTURES / f"posterior_v1_{name}.pt", nn.Linear(5, 3) if name == "embedded" else None
     expected = {

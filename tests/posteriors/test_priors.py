@@ -6,7 +6,8 @@ import torch
 from torch import distributions as D
 
 from torchregress.errors import InputError
-from torchregress.posteriors.priors import Prior, describe, rebuild
+from torchregress.posteriors.descriptions import check_sizes, describe, rebuild
+from torchregress.posteriors.priors import Prior
 
 LOG_UNIFORM = D.TransformedDistribution(D.Uniform(0.0, 1.0), [D.AffineTransform(-1.0, 2.0), D.ExpTransform()])
 PRIORS = [
@@ -36,6 +37,7 @@ def test_working_density_integrates_to_one(distribution):
 @pytest.mark.parametrize("distribution", PRIORS)
 def test_priors_survive_a_safe_file(distribution):
     torch.save(describe(distribution), file := io.BytesIO())
+    check_sizes(describe(distribution), Prior(distribution).d)
     file.seek(0)
     loaded, theta = rebuild(torch.load(file, weights_only=True)), distribution.sample((4,))
     torch.testing.assert_close(loaded.log_prob(theta), distribution.log_prob(theta))

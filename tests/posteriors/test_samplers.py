@@ -99,3 +99,24 @@ def test_an_impossible_observation_and_bad_shapes_are_refused():
         posterior.sample((1,))
     with pytest.raises(InputError, match="shape"):
         cut_normal([1.0, 1.0]).log_prob(torch.zeros(3, 1))
+
+
+@pytest.mark.parametrize("centre", [-0.3, -1.2, -2.2, -2.4, -5.0, -20.0, -100.0])
+def test_a_density_far_beyond_the_prior_is_normalised(centre):
+    x, exact = torch.tensor([[centre]]), scipy.stats.truncnorm(-centre, 2 - centre, centre)
+    for posterior in (cut_normal([centre]), noisy(x, 1.0, Uniform(0.0, 2.0))):
+        assert posterior.log_prob(torch.tensor([0.01])).item() == pytest.approx(exact.logpdf(0.01), abs=0.02)
+
+
+def test_a_density_in_a_far_corner_is_normalised():
+    x, point = torch.tensor([[-3.0, 6.0, -10.0]]), torch.tensor([0.01, 1.99, 0.01])
+    exact = scipy.stats.truncnorm(-x[0] / 0.5, (2 - x[0]) / 0.5, x[0], 0.5).logpdf(point).sum()
+    posterior = noisy(x, 0.5, Uniform(torch.zeros(3), 2.0))
+    assert posterior.log_prob(point).item() == pytest.approx(exact, abs=0.03)
+
+
+def test_no_draw_rounds_on_to_a_bound():
+    law = GaussianMixture(torch.zeros(1, 1), torch.full((1, 1, 1), -5.0), torch.ones(1, 1, 1, 1))
+    posterior = DirectPosterior(Prior(Uniform(1.0, 2.0), stretch=True), law)
+    draws = posterior.sample((500,))
+    assert (draws > 1).all() and posterior.log_prob(draws).isfinite().all()

@@ -14,8 +14,9 @@ from torchregress.errors import InputError, unknown
 from torchregress.inference.likelihoods import density_likelihood, ratio_likelihood
 from torchregress.inference.summaries import Summaries, as_numbers
 from torchregress.model import Model
+from torchregress.posteriors.descriptions import describe, rebuild
 from torchregress.posteriors.posterior import DirectPosterior, Posterior
-from torchregress.posteriors.priors import Prior, describe, rebuild
+from torchregress.posteriors.priors import Prior
 from torchregress.storage import load_model, read_tensors, write_tensors
 from torchregress.tables import Rows
 

@@ -1,4 +1,7 @@
-"""Checks of a posterior against simulations: N simulations, S draws for each, D parameters."""
+"""Checks of a posterior against simulations: N simulations, S draws for each, D parameters.
+
+They take tensors on any device, and work and answer on the CPU.
+"""
 
 import math
 from typing import Any
@@ -8,6 +11,10 @@ import torch
 from torch import Tensor
 
 from torchregress.errors import InputError
+from torchregress.posteriors.priors import on_cpu
+
+LEAST_EXPECTED = 5
+"""The count that each bin must expect, for Pearson's statistic to follow χ²."""
 
 
 def simulation_based_calibration_ranks(
@@ -38,7 +45,8 @@ def sbc_uniformity_pvalue(
 
     Args:
         ranks: Shape (N, D), or (N,) for one parameter.
-        n_bins: Bin j starts at ⌊j (S + 1) / n_bins⌋, and must expect five ranks. By default S + 1.
+        n_bins: Bin j starts at ⌊j (S + 1) / n_bins⌋, and must expect five ranks. By default as many
+            as allow that, up to S + 1.
         n_posterior_samples: S. By default the largest rank, which hides a posterior that never reaches S.
 
     Returns:
@@ -56,7 +64,9 @@ def sbc_uniformity_pvalue(
     n, d = ranks.shape
     largest = math.ceil(ranks.max())
     top = largest if n_posterior_samples is None else n_posterior_samples
-    n_bins = top + 1 if n_bins is None else n_bins
+    if n_bins is None:
+        narrowest = max(math.ceil(LEAST_EXPECTED * (top + 1) / n), 1)
+        n_bins = max((top + 1) // narrowest, 2)
     if ranks.min() < 0 or largest > top:
         raise InputError(f"Ranks must lie between 0 and n_posterior_samples, which is {top}.")
     if not 2 <= n_bins <= top + 1:
@@ -64,10 +74,11 @@ def sbc_uniformity_pvalue(
 
     edges = torch.arange(n_bins + 1).to(ranks).mul(top + 1).div(n_bins, rounding_mode="floor")
     expected = n * edges.diff()[:, None] / (top + 1)
-    if expected.min() < 5:
+    if expected.min() < LEAST_EXPECTED:
+        remedy = "Lower n_bins, or simulate more." if n_bins > 2 else "Simulate more."
         raise InputError(
-            f"With {n} simulations a bin expects only {expected.min():.2g} ranks, and the test needs 5. "
-            "Lower n_bins, or simulate more."
+            f"With {n} simulations a bin expects only {expected.min():.2g} ranks, and the test needs "
+            f"{LEAST_EXPECTED}. {remedy}"
         )
     bins = torch.bucketize(ranks.contiguous(), edges[1:-1], right=True)
     observed = ranks.new_zeros(n_bins, d).scatter_add_(0, bins, torch.ones_like(ranks))
@@ -119,7 +130,7 @@ def tarp_coverage(
         if n < 2:
             raise InputError("One simulation has no other to serve as its reference. Pass reference_values.")
         draws, truth = draws / _spread(truth), truth / _spread(truth)
-        order = torch.randperm(n, generator=torch.Generator().manual_seed(0)).to(truth.device)
+        order = torch.randperm(n, generator=torch.Generator().manual_seed(0))
         reference_values = truth[order.roll(1)][order.argsort()]
     references = _finite("reference_values", reference_values).to(truth)
     if references.shape not in ((n, d), (d,)):
@@ -164,7 +175,7 @@ def c2st(reference: Tensor, draws: Tensor, *, folds: int = 5, seed: int = 0) -> 
     from sklearn.model_selection import StratifiedKFold, cross_val_score
     from sklearn.neural_network import MLPClassifier
 
-    sets = [_finite("reference", reference).cpu(), _finite("draws", draws).cpu()]
+    sets = [_finite("reference", reference), _finite("draws", draws)]
     if sets[0].ndim not in (1, 2) or sets[0].shape[1:] != sets[1].shape[1:] or min(map(len, sets)) < folds:
         shapes = " and ".join(str(tuple(each.shape)) for each in sets)
         raise InputError(
@@ -185,7 +196,7 @@ def _spread(values: Tensor) -> Tensor:
 
 
 def _finite(name: str, values: Any) -> Tensor:
-    values = torch.as_tensor(values, dtype=torch.float64).detach()
+    values = on_cpu(values).detach()
     if values.numel() == 0:
         raise InputError(f"{name} is empty.")
     if bad := int((~values.isfinite()).sum()):

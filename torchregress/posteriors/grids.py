@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchregress.errors import InputError
-from torchregress.posteriors.priors import Prior
+from torchregress.posteriors.priors import Prior, on_cpu
 
 MOST_POINTS = 10**6
 
@@ -67,7 +67,7 @@ class Grid:
             ends = draws.quantile(draws.new_tensor([1e-4, 1 - 1e-4]), 0)
             count = min(max(int(20_000 ** (1 / prior.d)), 2), 31)
             axes = [torch.linspace(low, high, count, dtype=torch.float64) for low, high in ends.T]
-        self.axes = [torch.as_tensor(axis, dtype=torch.float64).to(draws) for axis in axes]
+        self.axes = [on_cpu(axis) for axis in axes]
         if len(axes) != prior.d or any(
             a.ndim != 1 or len(a) < 2 or not (a.diff() > 0).all() for a in self.axes
         ):

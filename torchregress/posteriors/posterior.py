@@ -11,19 +11,21 @@ from torch.distributions import Distribution
 
 from torchregress.distributions.law import Law
 from torchregress.errors import InputError
-from torchregress.posteriors.priors import Prior
+from torchregress.posteriors.priors import Prior, on_cpu
 from torchregress.posteriors.scans import Scan
 from torchregress.posteriors.smc import LogLikelihood, Sampler
 
 PARTICLES_AT_ONCE = 2**16
-POINTS = 4096
 LEAST_ACCEPTANCE = 0.01
+POINTS = {2**12: 0.4, 2**15: 0.08}
+"""Numbers of points, each with the least mass that counting them measures to about 1%."""
 
 
 class Posterior(Distribution):
     """p(θ | x) = p(θ) L(θ; x) / Z(x) for n observations: batch shape (n,), event shape (d,).
 
-    Z and the draws come from tempered sequential Monte Carlo, which runs once, when first needed.
+    Z and the draws come from tempered sequential Monte Carlo, which runs once, when first needed. It
+    works on the CPU. Draws, densities and moments are returned on the prior's device, in its dtype.
 
     Args:
         prior: The prior.
@@ -33,7 +35,7 @@ class Posterior(Distribution):
             beyond five parameters. A mode far narrower than the others may need more.
 
     Attributes:
-        acceptance: The share of each observation's proposals that the last `sample` accepted, (n,).
+        acceptance: The proportion of each observation's proposals that the last `sample` accepted, (n,).
 
     Examples:
         >>> prior = Prior(torch.distributions.Uniform(0.0, 1.0))
@@ -52,9 +54,9 @@ class Posterior(Distribution):
         start = prior.points(particles + particles % 2)
         self.prior, self.start, self.dtype = prior, prior.encode(start), start.dtype
         self.sampler = Sampler(prior.working_log_prob, log_likelihood)
-        self.rows = torch.arange(n, device=start.device)
+        self.rows = torch.arange(n)
         self.acceptance = self.start.new_full((n,), math.nan)
-        self._annealed: dict[int, tuple[Tensor, Tensor]] = {}
+        self._annealed: dict[int, Tensor] = {}
 
     @property
     def arg_constraints(self) -> dict:
@@ -63,7 +65,7 @@ class Posterior(Distribution):
     @torch.no_grad()
     def log_likelihood(self, theta: Tensor, rows: Tensor | None = None) -> Tensor:
         """log L up to a function of x: (..., n or 1, d) to (..., n), or the same for some `rows`."""
-        theta, rows = torch.as_tensor(theta), self.rows if rows is None else rows
+        theta, rows = on_cpu(theta), self.rows if rows is None else rows
         theta = theta[None] if theta.ndim == 1 else theta
         if theta.ndim < 2 or theta.shape[-1] != self.prior.d or theta.shape[-2] not in (1, len(rows)):
             raise InputError(
@@ -80,52 +82,60 @@ class Posterior(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         """The normalised log-density, -inf outside the prior's support: (..., n, d) to (..., n)."""
         values = self.log_likelihood(value) - self.log_normaliser
-        log_prior = self.prior.log_prob(torch.as_tensor(value).to(values))
-        return (values + log_prior).where(log_prior.isfinite(), -math.inf).to(self.dtype)
+        log_prior = self.prior.log_prob(on_cpu(value))
+        return self._like_prior((values + log_prior).where(log_prior.isfinite(), -math.inf))
 
     @property
     def mean(self) -> Tensor:
         """That of the sampler's particles, (n, d), which do not depend on torch's generator."""
-        return self.prior.decode(self._anneal(self.rows)[0]).mean(0).to(self.dtype)
+        return self._like_prior(self.prior.decode(self._anneal(self.rows)).mean(0))
 
     @property
     def variance(self) -> Tensor:
-        return self.prior.decode(self._anneal(self.rows)[0]).var(0).to(self.dtype)
+        return self._like_prior(self.prior.decode(self._anneal(self.rows)).var(0))
 
     @cached_property
     def log_normaliser(self) -> Tensor:
         """The estimate of log Z, (n,)."""
-        return self._anneal(self.rows)[1]
+        return self._log_evidence(self.rows)
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws inside the prior's support, (*sample_shape, n, d)."""
         count = math.prod(sample_shape)
         if not count:
-            return self.start.new_empty(self._extended_shape(torch.Size(sample_shape)), dtype=self.dtype)
+            return self._like_prior(torch.empty(self._extended_shape(torch.Size(sample_shape))))
         draws = [self._draw(rows, count) for rows in self._blocks(self.rows, count)]
-        return self.prior.decode(torch.cat(draws, 1)).to(self.dtype).view(*sample_shape, len(self.rows), -1)
+        return self._like_prior(self.prior.decode(torch.cat(draws, 1))).view(
+            *sample_shape, len(self.rows), -1
+        )
 
     def scan(self, axes: Sequence[Tensor] | None = None) -> Scan:
         """The likelihood on a grid: by default, one that spans the prior."""
         return Scan(self.log_likelihood, self.prior, len(self.rows), axes)
 
+    def _like_prior(self, values: Tensor) -> Tensor:
+        return values.to(self.dtype).to(self.prior.device)
+
     def _blocks(self, rows: Tensor, count: int = 0) -> Sequence[Tensor]:
         return rows.split(max(1, PARTICLES_AT_ONCE // max(count, len(self.start))))
 
     @torch.no_grad()
-    def _anneal(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _anneal(self, rows: Tensor) -> Tensor:
         if missing := [row for row in rows.tolist() if row not in self._annealed]:
             for block in self._blocks(rows.new_tensor(missing)):
-                particles, evidence = self.sampler.anneal(self.start, block)
-                self._annealed.update(
-                    zip(block.tolist(), zip(particles.unbind(1), evidence, strict=True), strict=True)
-                )
-        found = [self._annealed[row] for row in rows.tolist()]
-        return torch.stack([each[0] for each in found], 1), torch.stack([each[1] for each in found])
+                particles = self.sampler.anneal(self.start, block)
+                self._annealed.update(zip(block.tolist(), particles.unbind(1), strict=True))
+        return torch.stack([self._annealed[row] for row in rows.tolist()], 1)
+
+    @torch.no_grad()
+    def _log_evidence(self, rows: Tensor) -> Tensor:
+        return torch.cat(
+            [self.sampler.log_evidence(self._anneal(block), block) for block in self._blocks(rows)]
+        )
 
     def _draw(self, rows: Tensor, count: int) -> Tensor:
-        draws, self.acceptance[rows] = self.sampler.draw(self._anneal(rows)[0], rows, count)
+        draws, self.acceptance[rows] = self.sampler.draw(self._anneal(rows), rows, count)
         if (least := self.acceptance[rows].min()) < LEAST_ACCEPTANCE and count > 10:
             warnings.warn(
                 f"The sampler accepted only {least:.2%} of its moves. Use more particles.", stacklevel=3
@@ -157,18 +167,22 @@ class DirectPosterior(Posterior):
 
     @cached_property
     def log_normaliser(self) -> Tensor:
-        blocks = self._blocks(self.rows, POINTS)
-        mass = torch.cat([self._inside(self.law[rows].points(POINTS)).double().mean(0) for rows in blocks])
-        log_mass, scarce = mass.log(), mass < LEAST_ACCEPTANCE
-        if scarce.any():
-            log_mass[scarce] = self._anneal(self.rows[scarce])[1]
+        log_mass, todo = self.start.new_empty(len(self.rows)), self.rows
+        for count, least in POINTS.items():
+            inside = [self._inside(self.law[rows].points(count)).sum(0) for rows in self._blocks(todo, count)]
+            mass = torch.cat(inside).double() / count
+            log_mass[todo] = mass.log()
+            todo = todo[mass < least]
+            if not len(todo):
+                return log_mass
+        log_mass[todo] = self._log_evidence(todo)
         return log_mass
 
     def _draw(self, rows: Tensor, count: int) -> Tensor:
         draws = self.start.new_empty(count, len(rows), self.prior.working_d)
         found = torch.zeros_like(rows)
         tried = torch.zeros_like(rows)
-        todo = torch.arange(len(rows), device=rows.device)
+        todo = torch.arange(len(rows))
         size = count
         while len(todo):
             z = self.law[rows[todo]].sample(torch.Size([size])).to(draws)

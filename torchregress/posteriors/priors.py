@@ -1,4 +1,4 @@
-"""Any torch prior as one vector of parameters, with its support and a form that can be saved."""
+"""Any torch prior as one vector of parameters, with its support."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,57 +9,14 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, Transform, constraints, transforms
 
-from torchregress.errors import InputError, unknown
-
-ARGUMENTS = {
-    name: arguments.split()
-    for names, arguments in {
-        "Normal LogNormal Cauchy Laplace Gumbel": "loc scale",
-        "HalfNormal HalfCauchy": "scale",
-        "Uniform": "low high",
-        "Beta Kumaraswamy": "concentration1 concentration0",
-        "Gamma InverseGamma": "concentration rate",
-        "Exponential": "rate",
-        "Chi2": "df",
-        "StudentT": "df loc scale",
-        "Weibull": "scale concentration",
-        "Pareto": "scale alpha",
-        "Dirichlet": "concentration",
-        "MultivariateNormal": "loc covariance_matrix",
-        "Categorical": "probs",
-        "Independent": "base_dist reinterpreted_batch_ndims",
-        "MixtureSameFamily": "mixture_distribution component_distribution",
-        "TransformedDistribution": "base_dist transforms",
-        "AffineTransform": "loc scale event_dim",
-        "PowerTransform": "exponent",
-        "ExpTransform SigmoidTransform SoftplusTransform TanhTransform": "",
-    }.items()
-    for name in names.split()
-}
-"""The classes that a saved prior may name, and the attributes that their constructors take in order."""
+from torchregress.errors import InputError
 
 
-def describe(part: Any) -> Any:
-    """A distribution as plain data. Raises `LookupError` for a class that is not among `ARGUMENTS`."""
-    if isinstance(part, list):
-        return [describe(each) for each in part]
-    if not isinstance(part, Distribution | Transform):
-        return part
-    name = type(part).__name__
-    if type(part) is not getattr(distributions, name, None):
-        raise LookupError(name)
-    return {"name": name, "arguments": [describe(getattr(part, key)) for key in ARGUMENTS[name]]}
-
-
-def rebuild(data: Any) -> Any:
-    """The inverse of `describe`."""
-    if isinstance(data, list):
-        return [rebuild(each) for each in data]
-    if not isinstance(data, dict):
-        return data
-    if data["name"] not in ARGUMENTS:
-        raise unknown("prior", data["name"], ARGUMENTS)
-    return getattr(distributions, data["name"])(*rebuild(data["arguments"]))
+def on_cpu(values: Any) -> Tensor:
+    """Numbers as float64 on the CPU. They move before they widen, since some devices have no float64."""
+    if isinstance(values, Tensor):
+        return values.cpu().double()
+    return torch.as_tensor(values, dtype=torch.float64)
 
 
 def lenient(distribution: Distribution) -> Distribution:
@@ -72,7 +29,10 @@ def lenient(distribution: Distribution) -> Distribution:
 
 
 class Factor:
-    """One independent factor of a prior, and the bijection from its working coordinates."""
+    """One independent factor of a prior, and the bijection from its working coordinates.
+
+    The distribution stays on its own device. What goes in and out is on the CPU.
+    """
 
     def __init__(self, distribution: object, stretch: bool) -> None:
         if not isinstance(distribution, Distribution):
@@ -89,42 +49,51 @@ class Factor:
                 f"A prior must be continuous, over a number or a vector, but {distribution} is not."
             )
         self.distribution, self.size = lenient(deepcopy(distribution)), shape.numel()
+        core = self.support
+        while isinstance(core, constraints.independent):
+            core = core.base_constraint
+        self.simplex = core is constraints.simplex
+        self.low = on_cpu(getattr(core, "lower_bound", 0 if self.simplex else -math.inf))
+        self.high = on_cpu(getattr(core, "upper_bound", math.inf))
+        self.boxed = bool(self.low.isfinite().all() and self.high.isfinite().all())
         self.bijection = self._bijection(stretch)
         self.working_size = self.bijection.inverse_shape((self.size,))[0]
         with torch.random.fork_rng():
             self.like = distribution.sample()
 
     def _bijection(self, stretch: bool) -> Transform:
-        core = self.support
-        while isinstance(core, constraints.independent):
-            core = core.base_constraint
-        half_line = hasattr(core, "lower_bound") != hasattr(core, "upper_bound")
-        self.boxed = hasattr(core, "lower_bound") and not half_line
-        if core is constraints.simplex or half_line:
-            return distributions.biject_to(core)
-        if stretch and self.boxed:
+        if self.simplex:
+            return distributions.biject_to(constraints.simplex)
+        if self.boxed and stretch:
             normal = distributions.Normal(0.0, 1.0, validate_args=False)
-            low, high = (
-                torch.as_tensor(getattr(core, end)).double() for end in ("lower_bound", "upper_bound")
-            )
             steps = [
                 transforms.CumulativeDistributionTransform(normal),
-                transforms.AffineTransform(low, high - low),
+                transforms.AffineTransform(self.low, self.high - self.low),
             ]
             return transforms.ComposeTransform(steps)
+        if self.low.isfinite().all() and not self.boxed:
+            return distributions.biject_to(constraints.greater_than(self.low))
+        if self.high.isfinite().all() and not self.boxed:
+            return distributions.biject_to(constraints.less_than(self.high))
         return transforms.identity_transform
 
     def log_prob(self, theta: Tensor) -> Tensor:
-        value, shape = theta.to(self.like), (*theta.shape[:-1], -1)
+        value, shape = theta.to(self.like.dtype).to(self.like.device), (*theta.shape[:-1], -1)
         inside = self.support.check(value).reshape(shape).all(-1)
         log_prob = self.distribution.log_prob(value).reshape(shape).sum(-1)
-        return log_prob.where(inside & log_prob.isfinite(), -math.inf).to(theta)
+        return log_prob.where(inside & log_prob.isfinite(), -math.inf).cpu().to(theta.dtype)
+
+    def interior(self, theta: Tensor) -> Tensor:
+        """Whether θ lies strictly between the bounds, once it is rounded to the distribution's dtype."""
+        rounded = theta.to(self.like.dtype).double()
+        return ((self.low < rounded) & (rounded < self.high)).all(-1)
 
 
 class Prior:
     """A prior over vectors θ of size `d`, and working coordinates z in which it has a density.
 
-    z is θ itself on a line or in a box, log θ on a half-line, and the broken stick of a simplex.
+    z is θ itself on a line or in a box, log θ on a half-line, and the broken stick of a simplex. Results
+    are on the CPU, and `device` is where the distribution itself lies.
 
     Args:
         prior: A distribution over a number or a vector, or a list of independent ones.
@@ -142,6 +111,7 @@ class Prior:
             Factor(each, stretch) for each in (prior if isinstance(prior, Sequence) and prior else [prior])
         ]
         self.stretch, self.boxed = stretch, any(factor.boxed for factor in self.factors)
+        self.device = self.factors[0].like.device
         self.d = sum(factor.size for factor in self.factors)
         self.working_d = sum(factor.working_size for factor in self.factors)
 
@@ -152,13 +122,13 @@ class Prior:
     def sample(self, count: int) -> Tensor:
         """Draws of θ, (count, d)."""
         return torch.cat(
-            [factor.distribution.sample((count,)).reshape(count, -1) for factor in self.factors], -1
+            [factor.distribution.sample((count,)).cpu().reshape(count, -1) for factor in self.factors], -1
         )
 
-    def points(self, count: int) -> Tensor:
+    def points(self, count: int, seed: int = 0) -> Tensor:
         """The same draws at every call, leaving torch's generator alone."""
         with torch.random.fork_rng():
-            torch.manual_seed(0)
+            torch.manual_seed(seed)
             return self.sample(count)
 
     def log_prob(self, theta: Tensor) -> Tensor:
@@ -168,10 +138,7 @@ class Prior:
     def encode(self, theta: Tensor) -> Tensor:
         """From θ to z, in float64."""
         return torch.cat(
-            [
-                factor.bijection.inv(part)
-                for factor, part in self._parts(theta.to(self.factors[0].like.device, torch.float64))
-            ],
+            [factor.bijection.inv(part) for factor, part in self._parts(on_cpu(theta))],
             -1,
         )
 
@@ -190,5 +157,11 @@ class Prior:
         return torch.stack(slopes).sum(0)
 
     def working_log_prob(self, z: Tensor) -> Tensor:
-        """The log-density of z."""
-        return self.log_prob(self.decode(z)) + self.log_slope(z)
+        """The log-density of z. It is -inf where θ rounds on to a bound, which has no z of its own."""
+        theta = self.decode(z)
+        log_prob = self.log_prob(theta) + self.log_slope(z)
+        return log_prob.where(self.interior(theta), -math.inf)
+
+    def interior(self, theta: Tensor) -> Tensor:
+        """Whether θ lies strictly between the bounds of the support: (..., d) to (...)."""
+        return torch.stack([factor.interior(part) for factor, part in self._parts(theta)]).all(0)

@@ -1,5 +1,6 @@
 """Metropolis proposals that are learned from a population of particles."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -81,15 +82,22 @@ class Population:
         level = self.log_weights - self.roots.diagonal(0, -2, -1).log().sum(-1)
         return level.unsqueeze(-1) - white.square().sum(-2) / 2
 
+    def log_prob(self, z: Tensor) -> Tensor:
+        """The mixture's log-density: (2, rows, count, d) to (2, rows, count)."""
+        return self._components(z).logsumexp(-2) - z.shape[-1] / 2 * math.log(2 * math.pi)
+
+    def sample(self, like: Tensor, noise: Noise) -> Tensor:
+        """Draws from the mixture, in the shape of `like`."""
+        bounds = self.log_weights.exp().cumsum(-1)[..., None, :-1]
+        chosen = (noise.uniform(like, 1) > bounds).sum(-1, keepdim=True)
+        roots = self.roots.take_along_dim(chosen.unsqueeze(-1), -3)
+        offsets = (roots * noise.normal(like, like.shape[-1]).unsqueeze(-2)).sum(-1)
+        return self.means.take_along_dim(chosen, -2) + offsets
+
     def jump(self, z: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         """Fresh draws from the mixture, which cross between modes, and the log of their Hastings factor."""
-        bounds = self.log_weights.exp().cumsum(-1)[..., None, :-1]
-        chosen = (noise.uniform(z, 1) > bounds).sum(-1, keepdim=True)
-        roots = self.roots.take_along_dim(chosen.unsqueeze(-1), -3)
-        new = self.means.take_along_dim(chosen, -2) + (
-            roots * noise.normal(z, z.shape[-1]).unsqueeze(-2)
-        ).sum(-1)
-        return new, self._components(z).logsumexp(-2) - self._components(new).logsumexp(-2)
+        new = self.sample(z, noise)
+        return new, self.log_prob(z) - self.log_prob(new)
 
     def walk(self, z: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         """A symmetric step along the difference of two particles, which needs no good fit of the mixture."""

@@ -15,7 +15,7 @@ from torchregress.distributions.ratio import resample
 from torchregress.errors import InputError, unknown
 from torchregress.posteriors.climbing import climb, curvature
 from torchregress.posteriors.grids import Grid, posterior_log_weights
-from torchregress.posteriors.priors import Prior
+from torchregress.posteriors.priors import Prior, on_cpu
 
 ONE_SIGMA = math.erf(0.5**0.5)
 PAIRS_AT_ONCE = 2**16
@@ -86,7 +86,7 @@ class Scan:
     def statistic(self, parameter: int, values: Tensor, nuisance: str = "profile") -> Tensor:
         """q at some values of the parameter, on the grid or off it: (..., n) to (..., n)."""
         top = self._peak(parameter, nuisance)[1]
-        values = torch.as_tensor(values).to(top)
+        values = on_cpu(values)
         values = values.expand(*values.shape[:-1], self.n)
         reduced = [self._reduce(parameter, each, nuisance) for each in values.reshape(-1, self.n)]
         return (2 * (top - torch.stack(reduced))).clamp(min=0).view(values.shape)
@@ -163,9 +163,9 @@ class Scan:
         return corners + widths * torch.rand_like(widths)
 
     def _truth(self, theta: Tensor, parameter: int) -> Tensor:
-        if (theta := torch.as_tensor(theta)).shape != (shape := (self.n, len(self.axes))):
+        if (theta := on_cpu(theta)).shape != (shape := (self.n, len(self.axes))):
             raise InputError(f"The true parameters must have shape {shape}, not {tuple(theta.shape)}.")
-        return theta[:, parameter].to(self._flat)
+        return theta[:, parameter]
 
     def _evaluate(self, theta: Tensor) -> Tensor:
         return torch.cat([self.log_likelihood(part) for part in theta.split(max(1, PAIRS_AT_ONCE // self.n))])
@@ -176,7 +176,7 @@ class Scan:
         return climb(function, start, free * self.grid.steps / 2, self.grid.low, self.grid.high)
 
     def _only(self, parameter: int) -> Tensor:
-        return torch.arange(len(self.axes), device=self._flat.device) == parameter
+        return torch.arange(len(self.axes)) == parameter
 
     @cached_property
     def _maximum(self) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from torchregress.distributions.ratio import resample
 from torchregress.errors import InputError
@@ -17,6 +18,7 @@ LogLikelihood = Callable[[Tensor, Tensor], Tensor]
 
 MAX_STAGES = 100
 MAX_SWEEPS = 20
+BRIDGE_ITERATIONS = 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Sampler:
     Examples:
         >>> log_normal = lambda z: -z.square().sum(-1) / 2
         >>> sampler = Sampler(log_normal, lambda z, rows: log_normal(z - 2))
-        >>> particles, _ = sampler.anneal(torch.randn(4000, 1, dtype=torch.float64), torch.arange(1))
+        >>> particles = sampler.anneal(torch.randn(4000, 1, dtype=torch.float64), torch.arange(1))
         >>> round(particles.mean().item(), 1), round(particles.var().item(), 1)
         (1.0, 0.5)
     """
@@ -37,26 +39,26 @@ class Sampler:
     log_prior: Callable[[Tensor], Tensor]
     log_likelihood: LogLikelihood
 
-    def anneal(self, start: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's particles, (count, r, d), and log-evidence, (r,), from an even count of prior draws.
+    def anneal(self, start: Tensor, rows: Tensor) -> Tensor:
+        """Each row's particles, (count, r, d), from an even count of prior draws.
 
         A row's result is a function of `start` alone: neither its batch nor torch's generator plays a part.
         """
         values = self._evaluate(start[:, None], rows)
+        values = values.where(self.log_prior(start)[:, None].isfinite(), -math.inf)
         if values.isinf().all(0).any():
             raise InputError(
                 "An observation has no likelihood anywhere in the prior. Is it like the simulations?"
             )
         z = start[:, None].repeat(1, len(rows), 1)
-        beta, evidence = start.new_zeros(2, len(rows))
+        beta = start.new_zeros(len(rows))
         for stage in range(MAX_STAGES):
             if not len(todo := (beta < 1).nonzero()[:, 0]):
-                return z, evidence
+                return z
             left = 1 - beta[todo]
             step = next_step(values[:, todo], left) if stage < MAX_STAGES - 1 else left
             beta[todo] = (beta[todo] + step).where(step < left, 1)
             log_weights = step * values[:, todo]
-            evidence[todo] += log_weights.logsumexp(0) - math.log(len(z))
             levels = (torch.arange(len(z)).to(z) + 0.5) / len(z)
             kept = resample(torch.cat([z[:, todo], values[:, todo, None]], -1), log_weights, levels)
             noise = Noise(torch.Generator().manual_seed(stage))
@@ -68,7 +70,30 @@ class Sampler:
             "Is the observation like the simulations?",
             stacklevel=2,
         )
-        return z, evidence
+        return z
+
+    def log_evidence(self, particles: Tensor, rows: Tensor) -> Tensor:
+        """log ∫ prior × likelihood, (r,), by bridge sampling between the particles and a mixture like them.
+
+        The product of tempering's mean weights would gather an error at every stage, and an observation
+        far from the prior takes many.
+        """
+        held = halves(particles)
+        population = Population.fit(held.flip(0))
+        drawn = population.sample(held, Noise(torch.Generator().manual_seed(MAX_STAGES)))
+
+        def log_ratio(z: Tensor) -> Tensor:
+            log_prior = self.log_prior(z)
+            values = halves(self._evaluate(joined(z), rows)) + log_prior - population.log_prob(z)
+            return joined(values.where(log_prior.isfinite(), -math.inf))
+
+        at_held, at_drawn = log_ratio(held), log_ratio(drawn)
+        estimate = at_held.median(0).values
+        for _ in range(BRIDGE_ITERATIONS):
+            above = logsigmoid(at_drawn - estimate).logsumexp(0)
+            below = logsigmoid(estimate - at_held).logsumexp(0)
+            estimate = estimate + (above - below).nan_to_num(0, 0, 0)
+        return estimate
 
     def draw(self, particles: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Nearly independent draws, (count, r, d), following torch's generator, and the acceptance rates."""
@@ -104,7 +129,7 @@ class Sampler:
             for propose in (guide.jump, guide.walk):
                 old = z[:, todo]
                 new, hastings = propose(z[:, todo], noise)
-                new_values = halves(self._evaluate(new.transpose(1, 2).flatten(0, 1), rows[todo]))
+                new_values = halves(self._evaluate(joined(new), rows[todo]))
                 gain = (
                     beta[todo, None] * (new_values - values[:, todo])
                     + self.log_prior(new)
@@ -119,12 +144,17 @@ class Sampler:
                 tried[todo] += 1
             if not len(todo := todo[waiting[:, todo].mean((0, 2)) > stale]):
                 break
-        return z.transpose(1, 2).flatten(0, 1), values.transpose(1, 2).flatten(0, 1), accepted / tried
+        return joined(z), joined(values), accepted / tried
 
 
 def halves(values: Tensor) -> Tensor:
     """From (count, rows, ...) to (2, rows, count / 2, ...)."""
     return values.unflatten(0, (2, -1)).transpose(1, 2)
+
+
+def joined(values: Tensor) -> Tensor:
+    """The inverse of `halves`."""
+    return values.transpose(1, 2).flatten(0, 1)
 
 
 def next_step(values: Tensor, left: Tensor) -> Tensor:
