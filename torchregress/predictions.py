@@ -1,7 +1,14 @@
-"""What a loss makes of a network's outputs: a law, quantiles or a point."""
+"""What a loss makes of a network's outputs: a distribution, quantiles or a point.
+
+Each has `point()`, `quantile(levels)`, and `prediction[rows]` for a slice or a tensor of rows.
+"""
 
 import math
+from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,6 +17,9 @@ from torchregress.distributions.law import Law
 from torchregress.distributions.transformed import Transformed
 from torchregress.errors import InputError
 from torchregress.units import Units
+
+_SAME_LEVEL = 1e-7
+"""Levels this close differ only by rounding, as 0.05 and (1 - 0.9) / 2 do."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,17 @@ class Point:
     scale: Tensor | float = 1.0
     low: Tensor | float = -math.inf
     high: Tensor | float = math.inf
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return replace(self, value=self.value[rows], scale=_scale_of(rows, self.scale))
+
+    def point(self, kind: str = "mean") -> Tensor:
+        """The value, (n, d). `kind` matters only to a distribution."""
+        return self.value
+
+    def quantile(self, levels: Sequence[float]) -> Tensor:
+        """Raise `InputError`, since a point has no quantiles."""
+        raise InputError("This method predicts a point, not quantiles. Use method=quantile or method=mdn.")
 
 
 @dataclass(frozen=True)
@@ -44,8 +65,58 @@ class Quantiles:
     low: Tensor | float = -math.inf
     high: Tensor | float = math.inf
 
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return replace(self, values=self.values[rows], scale=_scale_of(rows, self.scale))
+
+    def point(self, kind: str = "mean") -> Tensor:
+        """The median, or the fitted level nearest to it: (n, d). `kind` matters only to a distribution."""
+        return self._at(min(max(0.5, self.levels[0]), self.levels[-1]))
+
+    def quantile(self, levels: Sequence[float], *, extrapolate: bool = False) -> Tensor:
+        """Each target's quantiles, interpolated linearly in Φ⁻¹(level), which is exact for a Gaussian.
+
+        Args:
+            levels: Strictly between 0 and 1, in any order.
+            extrapolate: Whether to continue the outer segments beyond the fitted levels, or refuse to.
+
+        Returns:
+            Shape (n, levels, d).
+
+        Examples:
+            >>> fitted = Quantiles((0.5, 0.975), torch.tensor([[[0.0], [1.96]]]))
+            >>> fitted.quantile([0.5, 0.9]).flatten()
+            tensor([0.0000, 1.2816])
+        """
+        require_levels(levels)
+        first, last = self.levels[0], self.levels[-1]
+        if not extrapolate and (min(levels) < first - _SAME_LEVEL or max(levels) > last + _SAME_LEVEL):
+            raise InputError(
+                f"The fitted levels span {first:g} to {last:g}, and {list(levels)} reach outside them. "
+                "Refit with wider ones, as in 'method.quantiles=[0.01,0.5,0.99]'."
+            )
+        return torch.stack([self._at(level) for level in levels], 1)
+
+    def _at(self, level: float) -> Tensor:
+        distances = [abs(level - fitted) for fitted in self.levels]
+        if min(distances) <= _SAME_LEVEL or len(self.levels) == 1:
+            return self.values[:, distances.index(min(distances))]
+        i = bisect(self.levels[1:-1], level)
+        start, end, z = map(NormalDist().inv_cdf, (self.levels[i], self.levels[i + 1], level))
+        return self.values[:, i].lerp(self.values[:, i + 1], (z - start) / (end - start))
+
 
 Prediction = Law | Quantiles | Point
+
+
+def require_levels(levels: Sequence[float]) -> None:
+    """Raise `InputError` unless there are levels, and all lie strictly between 0 and 1."""
+    if not len(levels) or not all(0 < level < 1 for level in levels):
+        raise InputError(f"Levels must lie strictly between 0 and 1, not {list(levels)}.")
+
+
+def _scale_of(rows: slice | Tensor, scale: Tensor | float) -> Tensor | float:
+    """The scale of some rows. One that all rows share stays as it is."""
+    return scale[rows] if isinstance(scale, Tensor) and scale.ndim == 2 and len(scale) > 1 else scale
 
 
 def in_units(prediction: Prediction, units: Units) -> Prediction:

@@ -67,7 +67,9 @@ def test_joint_coverage_is_the_product_of_independent_marginals():
 def test_quantiles_are_interpolated_but_never_extrapolated():
     quantiles = Quantiles((0.05, 0.5, 0.95), torch.tensor([[[-9.0], [0.0], [9.0]]]))
     assert metrics.interval_width(quantiles, 0.9) == 18
-    assert metrics.interval_width(quantiles, 0.5).item() == pytest.approx(10)
+    assert metrics.interval_width(quantiles, 0.5).item() == pytest.approx(
+        18 * stats.norm.ppf(0.75) / stats.norm.ppf(0.95)
+    )
     with pytest.raises(InputError, match="outside the predicted levels"):
         metrics.interval_width(quantiles, 0.99)
 

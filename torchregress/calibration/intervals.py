@@ -96,25 +96,16 @@ class JointBox(Band):
 def quantiles(prediction: Law | Quantiles, *levels: float) -> Tensor:
     """Quantiles that move continuously with the prediction, so that scores seldom tie: (levels, n, d).
 
-    A whole number's mass is spread over the unit interval around it. Between and beyond the levels of
-    `Quantiles`, values are linear in Φ⁻¹(level).
+    A whole number's mass is spread over the unit interval around it. `Quantiles` are extrapolated.
     """
     if isinstance(prediction, Quantiles):
-        return torch.stack([_interpolate(prediction, level) for level in levels])
+        return prediction.quantile(levels, extrapolate=True).transpose(0, 1)
     level = torch.tensor(levels, dtype=torch.float64)[:, None, None]
     value = prediction.icdf(level)
     if not prediction.discrete:
         return value
     below, above = prediction.cdf(torch.stack([value - 1, value]))
     return value - 0.5 + ((level.to(value) - below) / (above - below).clamp(min=1e-30)).clamp(0, 1)
-
-
-def _interpolate(fitted: Quantiles, level: float) -> Tensor:
-    if len(fitted.levels) == 1:
-        return fitted.values[:, 0]
-    z = ndtri(torch.tensor([*fitted.levels, level], dtype=torch.float64)).tolist()
-    i = sum(knot <= z[-1] for knot in z[1:-2])
-    return fitted.values[:, i].lerp(fitted.values[:, i + 1], (z[-1] - z[i]) / (z[i + 1] - z[i]))
 
 
 def _around_point(y_pred: Point | Tensor) -> Faces:

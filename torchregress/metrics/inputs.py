@@ -53,9 +53,7 @@ def as_point(prediction: Tensor | Distribution | Quantiles | Point) -> Tensor:
     """A law's mean, the median of quantiles, or the values as they are."""
     if isinstance(prediction, Distribution):
         return prediction.mean
-    if isinstance(prediction, Quantiles):
-        return quantile(prediction, 0.5)
-    return prediction.value if isinstance(prediction, Point) else prediction
+    return prediction.point() if isinstance(prediction, Point | Quantiles) else prediction
 
 
 def as_draws(prediction: Tensor | Distribution, target: Any) -> tuple[Tensor, Tensor]:
@@ -77,14 +75,7 @@ def quantile(prediction: Distribution | Quantiles, level: float) -> Tensor:
     if isinstance(prediction, Distribution):
         shape = prediction.batch_shape + prediction.event_shape
         return columns(prediction.icdf(torch.tensor(level, dtype=torch.float64).expand(shape).clone()))
-    levels = prediction.levels
-    if not levels[0] - 1e-9 <= level <= levels[-1] + 1e-9:
-        raise InputError(f"The quantile at {level:g} lies outside the predicted levels {levels}.")
-    above = next(index for index, each in enumerate(levels) if each >= level - 1e-9)
-    if levels[above] <= level + 1e-9:
-        return prediction.values[:, above]
-    share = (level - levels[above - 1]) / (levels[above] - levels[above - 1])
-    return prediction.values[:, above - 1].lerp(prediction.values[:, above], share)
+    return prediction.quantile([level])[:, 0]
 
 
 def as_bounds(prediction: Intervals, level: float | None) -> list[Tensor]:
