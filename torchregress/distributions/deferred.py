@@ -1,17 +1,16 @@
 """The law of more rows than memory should hold at once."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from torchregress.distributions.law import Law
+from torchregress.distributions.wrapped import WrappedLaw
 
-_TRAITS = ("low", "high", "discrete", "stratified", "costly", "bulk", "resolution")
 
-
-class Deferred(Law):
+class Deferred(WrappedLaw):
     """Keeps only the rows' inputs, and predicts their law piece by piece whenever it is asked something.
 
     Args:
@@ -31,9 +30,9 @@ class Deferred(Law):
         self, predict: Callable[[dict[str, Tensor]], Any], inputs: dict[str, Tensor], size: int
     ) -> None:
         self.predict, self.inputs, self.size = predict, inputs, size
-        self.first = self[:1]
-        vars(self).update({name: getattr(self.first, name) for name in _TRAITS})
-        super().__init__(len(next(iter(inputs.values()))), self.first.event_shape[0])
+        # The first row stands for all in what they share.
+        super().__init__(self[:1])
+        self._batch_shape = next(iter(inputs.values())).shape[:1]
 
     def __getitem__(self, rows: slice | Tensor) -> Any:
         return self.predict({name: value[rows] for name, value in self.inputs.items()})
@@ -43,10 +42,6 @@ class Deferred(Law):
             for within, part in piece.blocks(per_row):
                 start = rows.start + (within.start or 0)
                 yield slice(start, start + part.batch_shape[0]), part
-
-    @property
-    def exact_cdf(self) -> bool:
-        return self.first.exact_cdf
 
     @property
     def mean(self) -> Tensor:
@@ -70,6 +65,12 @@ class Deferred(Law):
     def points(self, count: int) -> Tensor:
         return self._joined(lambda law: law.points(count), 1)
 
+    def peaks(self) -> Tensor | None:
+        return None if self.base.peaks() is None else self._joined(lambda law: cast(Tensor, law.peaks()), 1)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self._joined(lambda law: law.rsample(sample_shape), -2)
+
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self._joined(lambda law: law.sample(sample_shape), -2)
 
@@ -78,6 +79,9 @@ class Deferred(Law):
 
     def cdf(self, value: Tensor) -> Tensor:
         return self._by_blocks(value, 1, lambda law, y: law.cdf(y))
+
+    def cdf_below(self, value: Tensor) -> Tensor:
+        return self._by_blocks(value, 1, lambda law, y: law.cdf_below(y))
 
     def icdf(self, value: Tensor) -> Tensor:
         return self._by_blocks(value, 1, lambda law, level: law.icdf(level))

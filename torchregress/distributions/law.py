@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
+from torchregress.distributions.expanded import Expanded
 from torchregress.distributions.roots import invert_cdf
 
 EVALUATIONS = 2**15
@@ -51,6 +52,30 @@ class Law(Distribution):
     @property
     def arg_constraints(self) -> dict:
         return {}
+
+    @property
+    def support(self) -> constraints.Constraint:
+        low, high = (torch.as_tensor(end, dtype=torch.float64) for end in (self.low, self.high))
+        if self.discrete:
+            return constraints.independent(constraints.integer_interval(low, high), 1)
+        if high.isfinite().any():
+            return constraints.independent(constraints.interval(low, high), 1)
+        if low.isfinite().any():
+            return constraints.independent(constraints.greater_than_eq(low), 1)
+        return constraints.real_vector
+
+    @property
+    def has_point_masses(self) -> bool:
+        """Whether values other than whole numbers and `low` can have a probability of their own."""
+        return False
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Distribution:
+        return Expanded(self, batch_shape)
+
+    def entropy(self) -> Tensor:
+        """-E log p(Y), (n,), estimated from quasi-random draws."""
+        blocks = self.blocks(self.resolution)
+        return torch.cat([-part.log_prob(part.points(self.resolution)).mean(0) for _, part in blocks])
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         """The law of some rows, so that costly work can go in pieces."""
@@ -103,6 +128,13 @@ class Law(Distribution):
 
     def cdf(self, value: Tensor) -> Tensor:
         return self._by_blocks(value, self.resolution, lambda law, y: _share(law.points(law.resolution), y))
+
+    def cdf_below(self, value: Tensor) -> Tensor:
+        """P(Y < value), which falls short of `cdf` by the probability of the value itself."""
+        value = self.broadcast(value)
+        if self.discrete:
+            return self.cdf(value.ceil() - 1)
+        return self.cdf(value).masked_fill(value <= self.low, 0)
 
     def icdf(self, value: Tensor) -> Tensor:
         if self.exact_cdf:

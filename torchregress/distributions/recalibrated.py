@@ -1,6 +1,6 @@
 """Laws whose spread, or whose quantile levels, have been corrected."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +8,10 @@ from torch.special import ndtr, ndtri
 
 from torchregress import quasi
 from torchregress.distributions.law import Law
+from torchregress.distributions.wrapped import WrappedLaw
 
 
-class Stretched(Law):
+class Stretched(WrappedLaw):
     """The law of μ + s (Y - μ), where Y follows `base` and μ is its mean.
 
     Args:
@@ -18,13 +19,12 @@ class Stretched(Law):
     """
 
     def __init__(self, base: Law, factor: Tensor) -> None:
-        self.base, self.centre = base, base.mean
+        self.centre = base.mean
         self.factor = factor.to(self.centre)
-        self.sliceable, self.stratified = base.sliceable, base.stratified
-        super().__init__(*self.centre.shape)
+        super().__init__(base, factor)
 
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.base[rows], self.factor)
+    def forward(self, y: Tensor) -> Tensor:
+        return self.centre + self.factor * (y - self.centre)
 
     @property
     def mean(self) -> Tensor:
@@ -44,23 +44,11 @@ class Stretched(Law):
     def cdf(self, value: Tensor) -> Tensor:
         return self.base.cdf(self._shrink(value))
 
-    def icdf(self, value: Tensor) -> Tensor:
-        return self._stretch(self.base.icdf(value))
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        return self._stretch(self.base.sample(sample_shape))
-
-    def points(self, count: int) -> Tensor:
-        return self._stretch(self.base.points(count))
-
-    def _stretch(self, y: Tensor) -> Tensor:
-        return self.centre + self.factor * (y - self.centre)
-
     def _shrink(self, y: Tensor) -> Tensor:
         return self.centre + (y.to(self.centre) - self.centre) / self.factor
 
 
-class Relevelled(Law):
+class Relevelled(WrappedLaw):
     """The law of one target with CDF Φ(h(Φ⁻¹(F(y)))), where F is the CDF of `base`.
 
     Args:
@@ -69,15 +57,9 @@ class Relevelled(Law):
     """
 
     def __init__(self, base: Law, old: Tensor, new: Tensor) -> None:
-        self.base, self.old, self.new = base, old.double(), new.double()
-        self.low = base.low
-        self.high = base.high
-        self.discrete = base.discrete
-        self.sliceable = base.sliceable
-        super().__init__(base.batch_shape[0], 1)
-
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.base[rows], self.old, self.new)
+        self.old, self.new = old.double(), new.double()
+        super().__init__(base, old, new)
+        self.stratified = True
 
     def log_prob(self, value: Tensor) -> Tensor:
         before, after = cdf_around(self.base, self.broadcast(value))
@@ -92,6 +74,9 @@ class Relevelled(Law):
 
     def cdf(self, value: Tensor) -> Tensor:
         return self._moved(self.base.cdf(value).double())
+
+    def cdf_below(self, value: Tensor) -> Tensor:
+        return self._moved(self.base.cdf_below(value).double())
 
     def icdf(self, value: Tensor) -> Tensor:
         return self.base.icdf(
@@ -109,9 +94,8 @@ class Relevelled(Law):
 
 
 def cdf_around(law: Law, value: Tensor) -> tuple[Tensor, Tensor]:
-    """P(Y < value) and P(Y ≤ value) in float64, which differ at whole numbers and at an atom at `low`."""
-    after = law.cdf(value).double()
-    return law.cdf(value - 1).double() if law.discrete else after.masked_fill(value <= law.low, 0), after
+    """P(Y < value) and P(Y ≤ value) in float64, which differ at a point mass."""
+    return law.cdf_below(value).double(), law.cdf(value).double()
 
 
 def _broken_line(z: Tensor, knots: Tensor, heights: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,21 +1,24 @@
 """A law in the user's units, and a view of it for one target."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
+from torchregress.distributions.expanded import Expanded
 from torchregress.distributions.law import Law
+from torchregress.distributions.wrapped import WrappedLaw
 from torchregress.ellipsoids import total
 from torchregress.units import Units
 
 
-class Transformed(Law):
+class Transformed(WrappedLaw):
     """The law of y = units.decode(z), in float64: log p(y) = log p(z) - Σⱼ log dyⱼ/dzⱼ.
 
-    An atom at the lower end of the support keeps its mass, which has no units.
+    A point mass at the lower end of the base's support keeps its probability, which has no units. At an end
+    of a declared range, `log_prob` is that of the value just inside which stood for the end in training.
 
     Examples:
         >>> from torchregress.distributions import as_law
@@ -27,43 +30,44 @@ class Transformed(Law):
     """
 
     def __init__(self, base: Law, units: Units) -> None:
-        self.base, self.units = base, units
-        self.low, self.high = (
-            units.decode(torch.as_tensor(end).to(units.centre)) for end in (base.low, base.high)
-        )
-        self.discrete, self.sliceable, self.stratified = base.discrete, base.sliceable, base.stratified
-        self.costly, self.bulk = base.costly, base.bulk
-        super().__init__(base.batch_shape[0], base.event_shape[0])
+        self.units = units
+        super().__init__(base, units)
 
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.base[rows], self.units)
+    def forward(self, y: Tensor) -> Tensor:
+        return self.units.decode(y)
+
+    def map_end(self, end: Tensor | float) -> Tensor:
+        return self.forward(torch.as_tensor(end).to(self.units.centre))
 
     def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        return self.base.expect(lambda z: function(self.units.decode(z)))
+        return self.base.expect(lambda z: function(self.forward(z)))
+
+    @property
+    def affine(self) -> bool:
+        """Whether the map is a straight line, so that moments carry over."""
+        return self.units.affine
 
     @property
     def mean(self) -> Tensor:
-        return self.units.decode(self.base.mean) if self.units.affine else super().mean
+        if self.affine:
+            return self.forward(self.base.mean)
+        return (self._typical + self._moment(1)).clamp(self.low, self.high)
 
     @property
     def variance(self) -> Tensor:
-        linear = self.units.spread.square() * self.base.variance
-        if self.units.affine:
-            return linear
-        # Only the warped targets go through raw moments, which lose digits far from zero.
-        return linear.where(
-            self.units.knee.isinf(), (self.expect(torch.square) - self.mean.square()).clamp(min=0)
-        )
+        if self.affine:
+            return self.units.spread.square() * self.base.variance
+        return (self._moment(2) - self._moment(1).square()).clamp(min=0)
 
     @property
     def covariance(self) -> Tensor:
-        if not self.units.affine:
+        if not self.affine:
             return super().covariance
         return self.base.covariance * self.units.spread.outer(self.units.spread)
 
     @property
     def mode(self) -> Tensor:
-        return self.units.decode(self.base.mode) if self.units.affine else super().mode
+        return self.forward(self.base.mode) if self.affine else super().mode
 
     def log_prob(self, value: Tensor) -> Tensor:
         z = self.units.encode(self.broadcast(value))
@@ -79,20 +83,31 @@ class Transformed(Law):
         return log_prob - total(slope)
 
     def cdf(self, value: Tensor) -> Tensor:
-        return self.base.cdf(self.units.encode(self.broadcast(value))).double()
+        value = self.broadcast(value).to(self.units.centre)
+        return self._within_range(value, self.base.cdf(self.units.encode(value)))
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.units.decode(self.base.icdf(self.broadcast(value).to(self.units.centre)))
+        return super().icdf(self.broadcast(value).to(self.units.centre))
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        return self.units.decode(self.base.sample(sample_shape))
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        """The same as `sample`: a fitted model's predictions are constants, which carry no gradient."""
+        return self.sample(sample_shape)
 
-    def points(self, count: int) -> Tensor:
-        return self.units.decode(self.base.points(count))
+    def _within_range(self, value: Tensor, probability: Tensor) -> Tensor:
+        """A declared range has no probability on its ends, whatever stands in for them."""
+        ends, probability = self.units.range, probability.double()
+        if not ends.opened:
+            return probability
+        return probability.masked_fill(value <= ends.low, 0).masked_fill(value >= ends.high, 1)
 
-    def peaks(self) -> Tensor | None:
-        peaks = self.base.peaks()
-        return None if peaks is None else self.units.decode(peaks)
+    @property
+    def _typical(self) -> Tensor:
+        return self.forward(0 * self.units.centre)
+
+    def _moment(self, order: int) -> Tensor:
+        """About a typical target, since moments about zero lose their digits far from it."""
+        typical = self._typical
+        return self.expect(lambda y: (y - typical) ** order)
 
 
 class Scalar(Distribution):
@@ -112,8 +127,21 @@ class Scalar(Distribution):
     def arg_constraints(self) -> dict:
         return {}
 
+    @property
+    def support(self) -> constraints.Constraint:
+        return cast(constraints.independent, self.law.support).base_constraint
+
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return type(self)(self.law[rows])
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Distribution:
+        return Expanded(self, batch_shape)
+
+    def entropy(self) -> Tensor:
+        return self.law.entropy()
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.law.rsample(sample_shape)[..., 0]
 
     @property
     def mean(self) -> Tensor:
@@ -132,6 +160,9 @@ class Scalar(Distribution):
 
     def cdf(self, value: Tensor) -> Tensor:
         return self.law.cdf(self._column(value))[..., 0]
+
+    def cdf_below(self, value: Tensor) -> Tensor:
+        return self.law.cdf_below(self._column(value))[..., 0]
 
     def icdf(self, value: Tensor) -> Tensor:
         return self.law.icdf(self._column(value))[..., 0]

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from torchregress.calibration import PITRecalibration, VarianceScaling
 from torchregress.distributions import Law
-from torchregress.distributions.confined import Confined
 from torchregress.distributions.deferred import Deferred
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
@@ -181,8 +180,6 @@ class Predictor(nn.Module):
         return self.recalibration(prediction)
 
     def _in_units(self, prediction: Prediction) -> Prediction:
-        if isinstance(prediction, Law) and self.units.range.opened:
-            return Confined(prediction, self.units)
         prediction = in_units(prediction, self.units)
         if self.head is None or isinstance(prediction, Law):
             return prediction
