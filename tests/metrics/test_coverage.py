@@ -70,7 +70,7 @@ def test_quantiles_are_interpolated_but_never_extrapolated():
     assert metrics.interval_width(quantiles, 0.5).item() == pytest.approx(
         18 * stats.norm.ppf(0.75) / stats.norm.ppf(0.95)
     )
-    with pytest.raises(InputError, match="outside the predicted levels"):
+    with pytest.raises(InputError, match="reach outside"):
         metrics.interval_width(quantiles, 0.99)
 
 
