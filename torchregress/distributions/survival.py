@@ -91,7 +91,7 @@ def censored_log_prob(law: Tailed, lower: Tensor, upper: Tensor) -> Tensor:
     upper = upper.where(has_upper, lower)
     two_sided, width = has_lower & has_upper, upper - lower
     with torch.no_grad():
-        above = ~has_upper | (has_lower & (lower > law.icdf(lower.new_tensor(0.5))))
+        above = ~has_upper | (has_lower & (lower > law.icdf(lower.new_full((), 0.5))))
     near = law.log_tail(lower.where(above, upper), above)
     gap = law.log_tail(upper.where(above, lower), above) - near
     # Where rounding would spoil the difference of two tails, the midpoint rule is the more accurate.

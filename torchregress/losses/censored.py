@@ -69,8 +69,8 @@ class CensoredLoss(Loss):
         mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Merge targets, codes and bounds into checked ends."""
-        low = target.new_tensor(-math.inf) if low is None else low
-        high = target.new_tensor(math.inf) if high is None else high
+        low = target.new_full((), -math.inf) if low is None else low
+        high = target.new_full((), math.inf) if high is None else high
         if mask is not None:
             target, low = target.where(mask, 1), low.where(mask, math.nan)
         if (low > high).any():
