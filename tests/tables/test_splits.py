@@ -65,3 +65,37 @@ def test_empty_bounds_are_open():
     table = pd.DataFrame({"x": 0, "a": [1, None, 2, None], "b": [3, 5, None, None]})
     rows = Roles(lower="a", upper="b").select(table)
     assert rows.y[:, 0].tolist() == [2, 5, 2] and rows.extras["lower"][:, 0].tolist() == [1, -np.inf, 2]
+
+
+def test_the_notes_say_what_time_and_group_hold_out():
+    time, group = np.arange(300) % 30, np.arange(300) // 30
+    notes = " ".join(split(300, time=time, group=group).notes)
+    assert "Later rows" not in notes and "may overlap" in notes
+    assert "Later rows" in split(300, time=time).notes[0]
+    assert not split(300, time=time, split=["cal", "test", "train"] * 100).notes
+
+
+def catalogue(n, seed):
+    """Independent draws of labelled items, a few of them popular, whose labels fix their targets."""
+    item = np.random.default_rng(seed).zipf(1.2, n) % 5000
+    table = pd.DataFrame({"maker": item % 97, "title": item}).astype(str)
+    return Rows.from_arrays(table, np.sin(item)), item
+
+
+def split_of(rows):
+    return split_rows(rows, coverage=0.9, test_fraction=0, validation_fraction=0.1, folds=4, seed=0)
+
+
+def test_cases_that_recur_calibrate_as_they_will_be_met():
+    (rows, item), (_, new) = catalogue(4000, 0), catalogue(4000, 1)
+    parts = split_of(rows)
+    familiar = [np.isin(each, item[parts.train]).mean() for each in (item[parts.calibration], new)]
+    assert familiar[0] == pytest.approx(familiar[1], abs=0.05) and not parts.notes
+
+
+@pytest.mark.parametrize("times", [2, 3])
+def test_a_table_of_labels_that_was_appended_to_itself_has_copies(times):
+    rows, item = catalogue(1000, 0)
+    source = np.tile(np.arange(1000), times)
+    parts = split_of(rows[source])
+    assert not set(item[source[parts.train]]) & set(item[source[parts.calibration]])

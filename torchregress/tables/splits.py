@@ -9,13 +9,13 @@ import pandas as pd
 
 from torchregress.errors import InputError, unknown
 from torchregress.levels import rows_needed
+from torchregress.tables.copies import originals
 from torchregress.tables.rows import Rows
 
 CALIBRATION_SHARE = Fraction(15, 100)
 MAX_HELD_OUT = 5000
 MIN_TRAIN = 3
 MIN_TIMES = 20
-MIN_ORIGINALS = 30
 
 _PARTS = {
     "train": "train", "training": "train", "test": "test", "testing": "test",
@@ -69,9 +69,9 @@ def split_rows(
     needed = rows_needed(1 - coverage) if calibrate else 0
     members, notes = _members(rows)
     units = _units(rows, members, np.random.default_rng(seed))
-    if calibrate:
-        notes += _caveats(rows)
     own = _own_parts(rows)
+    if calibrate:
+        notes += _caveats(rows, carved=not len(own["calibration"]))
     pool, validation, calibration, test = (
         own[part] for part in ("train", "validation", "calibration", "test")
     )
@@ -116,49 +116,36 @@ def _too_few(n: int, left: int, needed: int, coverage: float, test_fraction: flo
     )
 
 
-def _caveats(rows: Rows) -> list[str]:
-    reasons = {
-        "Later rows calibrate and test, and may differ from earlier ones": rows.time,
-        "Whole groups are held out, and rows of one group are not independent": rows.group,
-    }
-    return [
-        f"{why}, so the coverage guarantee is approximate." for why, on in reasons.items() if on is not None
-    ]
+def _caveats(rows: Rows, carved: bool) -> list[str]:
+    """Why the guarantee is approximate. `carved` is false if the split column names the calibration rows."""
+    by_time = rows.time is not None and carved
+    if rows.group is not None:
+        why = "Whole groups are held out, and rows of one group are not independent"
+    elif by_time:
+        why = "Later rows are held out, and may differ from earlier ones"
+    else:
+        return []
+    notes = [f"{why}, so the coverage guarantee is approximate."]
+    if rows.group is not None and by_time:
+        notes.append(
+            "The groups that end last are held out, with all their times. Those may overlap the training "
+            "rows' times, so the results hold for new groups and say nothing of later times."
+        )
+    return notes
 
 
 def _members(rows: Rows) -> tuple[np.ndarray, list[str]]:
     """A number for each row, which it shares with its group or with its copies, and notes."""
     if rows.group is not None:
         return pd.factorize(rows.group, sort=True)[0], []
-    if rows.time is not None or (originals := _originals(rows)) is None:
+    if rows.time is not None:
         return np.arange(len(rows)), []
-    copies = np.sum(originals != np.arange(len(rows)))
+    first = originals(rows)
+    copies = np.sum(first != np.arange(len(rows)))
     note = (
         f"{copies:,} rows are copies of others and stay with them, so the coverage guarantee is approximate."
     )
-    return originals, [note]
-
-
-def _originals(rows: Rows) -> np.ndarray | None:
-    """The first row that is identical to each, or None if rows repeat by chance alone.
-
-    Chance repeats the features with other targets too. Keeping such rows together would hide whole values
-    of the target from training.
-    """
-    if rows.y is None or not (targets := pd.DataFrame(rows.y)).duplicated().any():
-        return None
-    x, y = (pd.util.hash_pandas_object(part, index=False).to_numpy() for part in (rows.features, targets))
-    same_x, same_row = _firsts(x), _firsts(x ^ (y >> 1))
-    later = same_x != np.arange(len(rows))
-    if not later.any() or np.sum(~later) < MIN_ORIGINALS:
-        return None
-    chance = 1 - np.square(np.unique(y, return_counts=True)[1] / len(y)).sum()
-    return same_row if (y != y[same_x])[later].mean() < 0.2 * chance else None
-
-
-def _firsts(values: np.ndarray) -> np.ndarray:
-    _, first, index = np.unique(values, return_index=True, return_inverse=True)
-    return first[index]
+    return first, [note] if copies else []
 
 
 def _units(rows: Rows, members: np.ndarray, generator: np.random.Generator) -> np.ndarray:
