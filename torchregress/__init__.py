@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from torchregress.errors import InputError
+
 if TYPE_CHECKING:
     from torchregress.estimator import Regressor, load
 
-__all__ = ["Regressor", "load"]
+__all__ = ["InputError", "Regressor", "load"]
 
 
 def __getattr__(name: str) -> Any:

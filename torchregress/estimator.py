@@ -1,9 +1,12 @@
 """The scikit-learn estimator."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from numbers import Number
-from typing import Any, Self
+from pathlib import Path
+from textwrap import shorten
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -16,31 +19,40 @@ from torch.distributions import Distribution
 from torchregress.distributions import Scalar
 from torchregress.errors import InputError
 from torchregress.model import Model
+from torchregress.model.options import FIXED, as_composed, recover, refuse_unused
 from torchregress.regions import Region
-from torchregress.spec import compose
+from torchregress.spec import Spec, compose
 from torchregress.storage import load_model, save_model
 from torchregress.tables import Rows
-from torchregress.tables.names import Header
-from torchregress.tables.rows import as_frame
+from torchregress.tables.missing import declared_codes
+from torchregress.tables.rows import RENAMED, Parts, as_frame, as_parts, has_names, weighted
+from torchregress.tables.selection import input_rows, labelled_rows
+
+_INPUT_ROLES = ("exposure", "groups", "x_error")
+_CENSORING = ("event", "lower", "upper")
+_LONGEST_LIST = 300
+_ROUTING = "In a search or cross-validation, call sklearn.set_config(enable_metadata_routing=True) first."
 
 
 class Regressor(RegressorMixin, BaseEstimator):
     """Fits a method, and calibrates its regions and intervals on rows that it holds out.
 
-    X is an array, a tensor or a DataFrame, which may hold text, booleans, dates and gaps. A DataFrame's
-    columns are matched by name, an array's by position. Predictions take `exposure=`, `groups=` and
-    `x_error=` as `fit` does, and are NumPy arrays shaped like y.
+    X is an array, a tensor or a table of pandas, polars or Arrow, which may hold text, booleans, dates and
+    missing values. A table's columns are matched by name, an array's by position. Predictions take
+    `exposure=`, `groups=` and `x_error=` as `fit` does, and are NumPy arrays shaped like y. Each call warns
+    once if some rows are `far_outside`.
 
     Args:
         method: A name from `torchregress --help`.
         coverage: The share of new targets that regions and intervals hold.
         random_state: The seed of the splits and the training, or a NumPy RandomState, or None for any.
-        options: The command line's dotted keys, such as {"method.members": 8}.
+        options: The command line's dotted keys, such as {"method.members": 8}. Those about files and runs
+            are refused, as is any under `dataset` but "dataset.missing".
 
     Attributes:
         model_: The fitted `torchregress.model.Model`.
         facts_: What training found, such as the number of components.
-        notes_: How each column was read, and how the rows were split.
+        notes_: How each column was read, which rows were left out, and how the rest were split.
 
     Examples:
         >>> X = torch.randn(200, 2)
@@ -49,6 +61,13 @@ class Regressor(RegressorMixin, BaseEstimator):
         >>> lower.shape, bool((lower < upper).all())
         ((3,), True)
     """
+
+    # A role that is routed to a search is always meant for the model. Weights may be for the scorer alone.
+    __metadata_request__fit: ClassVar = dict.fromkeys(
+        (*_INPUT_ROLES, *_CENSORING, "y_error", "propensity"), True
+    )
+    __metadata_request__predict: ClassVar = dict.fromkeys(_INPUT_ROLES, True)
+    __metadata_request__score: ClassVar = dict.fromkeys((*_INPUT_ROLES, *_CENSORING), True)
 
     def __init__(
         self,
@@ -82,8 +101,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         """Split the rows, train and calibrate. It writes no files and prints nothing.
 
         Args:
-            y: Targets, (n,) or (n, d).
-            sample_weight: Each row's weight in the loss.
+            y: Targets, (n,) or (n, d). A row that lacks any of them is left out.
+            sample_weight: Each row's weight in the loss. A row of weight 0 is left out.
             groups: Rows of one group never straddle two splits.
             exposure: What a count or an amount is proportional to. One number serves all rows.
             event: 1 where y was seen, 0 where it is only known to be larger.
@@ -93,70 +112,138 @@ class Regressor(RegressorMixin, BaseEstimator):
         """
         from torchregress.methods import fit
 
-        if y is None and lower is None:
-            raise InputError("Regressor requires y to be passed, but the target y is None.")
-        rows = Rows.from_arrays(
+        _require_targets(y, lower)
+        spec = self._compose()
+        parts = as_parts(
             X, y, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
             lower=lower, upper=upper, x_error=x_error, y_error=y_error, propensity=propensity,
         )  # fmt: skip
-        if not (shape := rows.features.shape)[1]:
+        if not (shape := parts["features"].shape)[1]:
             raise InputError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
-        _refuse_leaks(rows.features, y=y, event=event, lower=lower, upper=upper)
+        _refuse_leaks(parts)
+        rows = _select(parts, spec)
         # A Series computed from a feature keeps its name, and a file could then not hold them both.
-        rows.targets = [f"{name}_target" if name in rows.features else name for name in rows.targets]
-        own = {"method": self.method, "coverage": self.coverage, "seed": self._seed()}
-        quiet = {"trainer.test_fraction": 0, "trainer.progress": False}
-        fitted = fit(compose(quiet | own | dict(self.options or {})), rows)
+        rows.targets = [name + RENAMED if name in rows.features else name for name in rows.targets]
+        options = None if self.options is None else as_composed(self.options, spec)
+        fitted = fit(spec, rows)
         flat = _is_flat(lower if y is None else y)
-        fitted.model.spec["data"].update(flat=flat, named=_has_names(X), roles=_column_names(rows))
+        fitted.model.spec["data"].update(
+            flat=flat, named=has_names(X), roles=_column_names(rows), options=options
+        )
         self.facts_ = fitted.facts
-        self.notes_ = fitted.model.encoder.describe() + fitted.data.split.notes
+        self.notes_ = fitted.model.encoder.describe() + rows.notes + fitted.data.split.notes
         return self._adopt(fitted.model)
 
-    def predict(self, X: Any, **roles: Any) -> np.ndarray:
+    def predict(self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None) -> np.ndarray:
         """The mean, or what the option `point` names."""
-        rows = self._rows(X, **roles)
+        rows = self._to_predict(X, exposure, groups, x_error)
         return self._shaped(self.model_.point(rows))
 
     def predict_interval(
-        self, X: Any, *, shift_weights: Any = None, **roles: Any
+        self,
+        X: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        shift_weights: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The calibrated lower and upper ends. For several targets, a box with that joint coverage."""
-        rows = self._rows(X, **roles)
+        rows = self._to_predict(X, exposure, groups, x_error)
         lower, upper = self.model_.interval(rows, shift_weights)
         return self._shaped(lower), self._shaped(upper)
 
-    def predict_quantiles(self, X: Any, levels: Any, **roles: Any) -> np.ndarray:
+    def predict_quantiles(
+        self, X: Any, levels: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+    ) -> np.ndarray:
         """The model's own quantiles, uncalibrated: (n, levels), or (n, levels, d)."""
-        rows = self._rows(X, **roles)
+        rows = self._to_predict(X, exposure, groups, x_error)
         return self._shaped(self.model_.quantiles(rows, np.atleast_1d(levels).tolist()))
 
-    def predict_expectiles(self, X: Any, levels: Any, **roles: Any) -> np.ndarray:
+    def predict_expectiles(
+        self, X: Any, levels: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+    ) -> np.ndarray:
         """The expectiles of method="expectile", shaped like quantiles."""
-        rows = self._rows(X, **roles)
+        rows = self._to_predict(X, exposure, groups, x_error)
         return self._shaped(self.model_.expectiles(rows, np.atleast_1d(levels).tolist()))
 
-    def predict_survival(self, X: Any, times: Any, **roles: Any) -> np.ndarray:
+    def predict_survival(
+        self, X: Any, times: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+    ) -> np.ndarray:
         """P(Y > t) at each time, uncalibrated, shaped like quantiles."""
-        rows = self._rows(X, **roles)
+        rows = self._to_predict(X, exposure, groups, x_error)
         return self._shaped(self.model_.survival(rows, np.atleast_1d(times).tolist()))
 
-    def predict_distribution(self, X: Any, **roles: Any) -> Distribution:
-        """The law, uncalibrated, with batch shape (n,) and the event shape of a row of y."""
-        rows = self._rows(X, **roles)
+    def predict_distribution(
+        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+    ) -> Distribution:
+        """The distribution, uncalibrated, with batch shape (n,) and the event shape of a row of y."""
+        rows = self._to_predict(X, exposure, groups, x_error)
         law = self.model_.law(rows)
         return Scalar(law) if self._flat else law
 
-    def predict_region(self, X: Any, *, shift_weights: Any = None, **roles: Any) -> Region:
+    def predict_region(
+        self,
+        X: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        shift_weights: Any = None,
+    ) -> Region:
         """The calibrated regions."""
-        rows = self._rows(X, **roles)
+        rows = self._to_predict(X, exposure, groups, x_error)
         return self.model_.region(rows, shift_weights)
 
-    def predict_uncertainty(self, X: Any, **roles: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The aleatoric and the epistemic variance, which add up to that of the law."""
-        rows = self._rows(X, **roles)
+    def predict_uncertainty(
+        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The aleatoric and the epistemic variance, which add up to that of the distribution."""
+        rows = self._to_predict(X, exposure, groups, x_error)
         aleatoric, epistemic = self.model_.uncertainty(rows)
         return self._shaped(aleatoric), self._shaped(epistemic)
+
+    def far_outside(self, X: Any) -> np.ndarray:
+        """Whether each row is unlike the training rows, so that its prediction may fail: bool, (n,).
+
+        It is the column `far_outside` of `torchregress predict`.
+        """
+        rows = self._inputs(X)
+        return self.model_.encoder.far_outside(rows.features)
+
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        exposure: Any = None,
+        event: Any = None,
+        lower: Any = None,
+        upper: Any = None,
+        x_error: Any = None,
+    ) -> float:
+        """How well the model predicts these rows. Higher is better, and methods can be compared.
+
+        For plain targets it is R². With `exposure` it is minus the mean CRPS, in the target's units. With
+        `event`, or `lower` and `upper`, it is the mean censored log-likelihood. There a method that has no
+        distribution gets a Gaussian around its prediction, with the variance that fits these rows best.
+        """
+        from torchregress.report.scoring import score
+
+        parts = self._outcomes(
+            X, y, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
+            lower=lower, upper=upper, x_error=x_error,
+        )  # fmt: skip
+        # Among the few rows of one fold, ordinary values can look like codes.
+        rows = self._labelled(parts, screened=False)
+        if "exposure" in self.model_.spec["data"].get("given", ()) and exposure is None:
+            raise InputError(f"The model was trained with exposure, so score needs it too. {_ROUTING}")
+        if self.model_.censored and "lower" not in rows.extras:
+            message = "The model was trained on censored targets, but these are scored as if all were seen."
+            warnings.warn(f"{message} Give event, or lower and upper. {_ROUTING}", stacklevel=2)
+        return score(self.model_, rows)
 
     def calibrate(
         self,
@@ -171,27 +258,40 @@ class Regressor(RegressorMixin, BaseEstimator):
         """Set the conformal thresholds, and nothing else, from rows that training never saw.
 
         Args:
+            coverage: A new coverage, which also becomes the estimator's `coverage`.
             shift_weights: p_new(x) / p_calibration(x) for each row, under covariate shift. Regions and
                 intervals then need those of their own rows.
             unlabelled: Features like those to be predicted, from which such weights are estimated instead.
+            roles: As for `fit`, except that `sample_weight` can only leave rows out.
         """
-        if roles.get("sample_weight") is not None:
-            raise InputError("sample_weight only weighs the loss. For covariate shift give shift_weights.")
-        rows = self._labelled(X, y, **roles)
-        new = None if unlabelled is None else self._rows(unlabelled)
+        parts = self._outcomes(X, y, **roles)
+        rows = self._labelled(parts)
+        if np.ptp(rows.extras.get("weight", 0)):
+            raise InputError(
+                "sample_weight only weighs the loss, so here it must be 0 or one other value. "
+                "For covariate shift give shift_weights."
+            )
+        if shift_weights is not None:
+            shift_weights = _of_rows(shift_weights, len(parts["features"]), rows)
+        new = None if unlabelled is None else self._inputs(unlabelled)
         self.model_.recalibrate(rows, coverage, shift_weights=shift_weights, unlabelled=new)
+        if coverage is not None:
+            self.coverage = self.model_.coverage
+            self.options = _without_coverage(self.options)
         return self
 
     def report(self, X: Any, y: Any, path: str | os.PathLike[str] = "report.html", **roles: Any) -> dict:
-        """Write the report of a run for these test rows, and return its metrics."""
+        """Write the report of a run for these test rows, whole or not at all, and return its metrics."""
         from torchregress.report import report_model
 
-        rows = self._labelled(X, y, **roles)
-        return report_model(path, self.model_, rows)[0]
+        _refuse_folder(path)
+        rows = self._labelled(self._outcomes(X, y, **roles))
+        return report_model(path, self.model_, rows, notes=rows.notes)[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the one file that `load` and `torchregress predict` need."""
+        """Write the one file that `load` and `torchregress predict` need, whole or not at all."""
         check_is_fitted(self)
+        _refuse_folder(path)
         save_model(self.model_, path)
 
     @property
@@ -208,6 +308,16 @@ class Regressor(RegressorMixin, BaseEstimator):
         if not self.model_.calibrated:
             raise AttributeError("effective_sample_size_ needs a calibrated model.")
         return self.model_.effective_sample_size
+
+    def _compose(self) -> Spec:
+        options = dict(self.options or {})
+        refuse_unused(options)
+        defaults = Regressor()
+        for key, name in {"method": "method", "coverage": "coverage", "seed": "random_state"}.items():
+            if key in options and getattr(self, name) not in (options[key], getattr(defaults, name)):
+                raise InputError(f"The option {key!r} would override the argument {name}. Give only {name}.")
+        own = {"method": self.method, "coverage": self.coverage, "seed": self._seed()}
+        return compose(FIXED | own | options)
 
     def _seed(self) -> Any:
         if isinstance(self.random_state, Number):
@@ -227,13 +337,14 @@ class Regressor(RegressorMixin, BaseEstimator):
     def _flat(self) -> bool:
         return self.model_.spec["data"].get("flat", len(self.model_.targets) == 1)
 
-    def _rows(self, X: Any, y: Any = None, **roles: Any) -> Rows:
+    def _features(self, X: Any) -> pd.DataFrame:
+        """X under the names of training."""
         check_is_fitted(self)
         features = as_frame(X, "X", matrix=True)
         names = list(self.model_.encoder.readings)
         if not len(features):
             raise InputError("X has no rows. Give at least one.")
-        by_name = _has_names(X) and (hasattr(self, "feature_names_in_") or set(names) <= set(features))
+        by_name = has_names(X) and (hasattr(self, "feature_names_in_") or set(names) <= set(features))
         if not by_name:
             if features.shape[1] != len(names):
                 raise InputError(
@@ -241,15 +352,33 @@ class Regressor(RegressorMixin, BaseEstimator):
                     "as input. Give the columns of training, in the same order."
                 )
             features = features.set_axis(names, axis=1)
-        return Rows.from_arrays(features, y, **roles)
+        return features
 
-    def _labelled(self, X: Any, y: Any, **roles: Any) -> Rows:
-        check_is_fitted(self)
-        targets = self.model_.targets
-        if isinstance(y, pd.DataFrame) and all(name in Header(y.columns) for name in targets):
-            y = y[Header(y.columns).require(targets)]
-        rows = self._rows(X, y, **roles)
-        if len(rows.targets) != len(targets):
+    def _inputs(self, X: Any, **roles: Any) -> Rows:
+        return input_rows(as_parts(self._features(X), **roles), _codes(self.model_.spec))
+
+    def _to_predict(self, X: Any, exposure: Any, groups: Any, x_error: Any) -> Rows:
+        rows = self._inputs(X, exposure=exposure, groups=groups, x_error=x_error)
+        unfamiliar = self.model_.encoder.unfamiliar(rows.features)
+        if (cells := unfamiliar.to_numpy(bool)).any():
+            names = shorten(", ".join(map(repr, unfamiliar.columns[cells.any(0)])), _LONGEST_LIST)
+            warnings.warn(
+                f"{cells.any(1).sum():,} of {len(rows):,} rows are unlike the training rows in "
+                f"{names}, so their predictions and intervals may fail. "
+                "far_outside(X) marks them.",
+                stacklevel=3,
+            )
+        return rows
+
+    def _outcomes(self, X: Any, y: Any, **roles: Any) -> Parts:
+        """The arguments by role, with the targets in the model's order."""
+        features = self._features(X)
+        _require_targets(y, roles.get("lower"))
+        return as_parts(features, y, self.model_.targets, **roles)
+
+    def _labelled(self, parts: Parts, screened: bool = True) -> Rows:
+        rows = _select(parts, self.model_.spec, screened, stacklevel=4)
+        if len(rows.targets) != len(targets := self.model_.targets):
             raise InputError(f"y has {len(rows.targets)} targets, but the model predicts {targets}.")
         rows.targets = list(targets)
         return rows
@@ -258,21 +387,54 @@ class Regressor(RegressorMixin, BaseEstimator):
         return (values[..., 0] if self._flat else values).numpy(force=True)
 
 
-def _refuse_leaks(features: pd.DataFrame, **outcomes: Any) -> None:
-    for role, given in outcomes.items():
-        if isinstance(given, pd.Series | pd.DataFrame):
-            for name, column in as_frame(given, role).items():
-                if name in features and column.equals(features[name]):
-                    raise InputError(f"Column {name!r} is both {role} and a feature. Drop it from X.")
+def _codes(spec: Spec) -> list[float] | None:
+    return declared_codes(spec["dataset"].get("missing"))
+
+
+def _select(parts: Parts, spec: Spec, screened: bool = True, stacklevel: int = 3) -> Rows:
+    """The rows that count. Unless the user has declared codes, missing targets may come as a surprise."""
+    rows = labelled_rows(parts, _codes(spec), screened)
+    if not _codes(spec) and (count := len(weighted(parts)["features"]) - len(rows)):
+        warnings.warn(f"Left out {count:,} rows in which a target is missing (NaN).", stacklevel=stacklevel)
+    return rows
+
+
+def _require_targets(y: Any, lower: Any) -> None:
+    if y is None and lower is None:
+        raise InputError("Regressor requires y to be passed, but the target y is None.")
+
+
+def _refuse_leaks(parts: Parts) -> None:
+    features = parts["features"]
+    for role in [role for role in ("target", *_CENSORING) if role in parts]:
+        for name, column in parts[role].items():
+            if name in features and column.equals(features[name]):
+                argument = "y" if role == "target" else role
+                raise InputError(f"Column {name!r} is both {argument} and a feature. Drop it from X.")
+
+
+def _refuse_folder(path: str | os.PathLike[str]) -> None:
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder. Name a file.")
+
+
+def _of_rows(shift_weights: Any, given: int, rows: Rows) -> np.ndarray:
+    """The shift weights of the rows that were kept, out of so many that were given."""
+    weights = as_frame(shift_weights, "shift_weights").to_numpy(float)
+    if weights.shape != (given, 1):
+        raise InputError(f"shift_weights needs one weight for each of the {given} rows.")
+    return weights[rows.features.index, 0]
+
+
+def _without_coverage(options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The options, leaving the coverage to the estimator's own argument."""
+    if not options or "coverage" not in options:
+        return options
+    return {key: value for key, value in options.items() if key != "coverage"}
 
 
 def _is_flat(y: Any) -> bool:
     return len(y.shape if hasattr(y, "shape") else np.asarray(y).shape) == 1
-
-
-def _has_names(X: Any) -> bool:
-    names = X if isinstance(X, dict) else getattr(X, "column_names", getattr(X, "columns", ()))
-    return any(isinstance(name, str) for name in names)
 
 
 def _column_names(rows: Rows) -> dict[str, Any]:
@@ -288,8 +450,9 @@ def _column_names(rows: Rows) -> dict[str, Any]:
 
 
 def load(path: str | os.PathLike[str]) -> Regressor:
-    """The estimator that `Regressor.save` or a training run wrote."""
+    """The estimator that `Regressor.save` or a training run wrote, with its options."""
     model = load_model(path)
     if model.spec["data"].get("posterior"):
         raise InputError(f"{path} holds a posterior. Open it with PosteriorEstimator.load.")
-    return Regressor(model.spec["method"]["name"], model.coverage, model.spec["seed"])._adopt(model)
+    options = _without_coverage(recover(model.spec))
+    return Regressor(model.spec["method"]["name"], model.coverage, model.spec["seed"], options)._adopt(model)

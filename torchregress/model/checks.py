@@ -37,7 +37,7 @@ def check_rows(spec: Spec, loss: Loss, rows: Rows, seen: Rows, calibration: Rows
         name = rows.targets[varies.argmin()]
         raise InputError(f"Target {name!r} is the same in all training rows: nothing to predict.")
     if "lower" in seen.extras:
-        _check_censoring(seen)
+        _check_censoring(loss, seen)
 
 
 def check_roles(spec: Spec, loss: Loss, rows: Rows) -> None:
@@ -122,9 +122,11 @@ def _refuse(bad: torch.Tensor, rows: Rows, fault: str) -> None:
         raise InputError(f"Target {rows.targets[column]!r} is {place}, but {fault}.")
 
 
-def _check_censoring(rows: Rows) -> None:
-    for end, side in (("upper", "right"), ("lower", "left")):
-        if (never_seen := np.isinf(rows.extras[end]).all(0)).any():
+def _check_censoring(loss: Loss, rows: Rows) -> None:
+    lowest = getattr(loss.support, "lower_bound", -np.inf)
+    open_ends = {"right": rows.extras["upper"] == np.inf, "left": rows.extras["lower"] <= lowest}
+    for side, is_open in open_ends.items():
+        if (never_seen := is_open.all(0)).any():
             name = rows.targets[never_seen.argmax()]
             raise InputError(
                 f"Target {name!r} is {side}-censored in every training row, so nothing fixes "

@@ -1,13 +1,13 @@
 """Each row's scores, for the model and for the plain baselines that it should beat."""
 
-import scipy
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, LogNormal, Normal
+from torch.distributions import Normal
 
 from torchregress import metrics
 from torchregress.regression import ridge
 from torchregress.report.evidence import Evidence
+from torchregress.report.scoring import gaussian_nll
 
 FOLDS = 5
 
@@ -39,8 +39,7 @@ def baseline_scores(evidence: Evidence, unit: Tensor | float = 1.0) -> dict[str,
     """
     x, y = evidence.x, evidence.y
     if evidence.upper is not None:
-        law = _censored_constant(y[:, 0], evidence.upper[:, 0])
-        return {"Constant": {"nll": metrics.censored_nll(law, y, evidence.upper, reduction="none")}}
+        return {"Constant": {"nll": _censored_constant(y[:, 0], evidence.upper[:, 0])}}
     x, fold = (x - x.mean(0)) / x.std(0).clamp(min=1e-300), torch.arange(len(y)) % FOLDS
     constant, linear = torch.empty_like(y), torch.empty_like(y)
     for held in (fold == index for index in range(FOLDS)):
@@ -74,13 +73,10 @@ def _gaussian_scores(evidence: Evidence, mean: Tensor, unit: Tensor | float) -> 
     return scores
 
 
-def _censored_constant(lower: Tensor, upper: Tensor) -> Distribution:
-    positive = bool(((lower >= 0) | lower.isneginf()).all() and (upper > 0).all())
-    ends = torch.stack([lower, upper])
-    ends = ends.relu().log() if positive else ends
-    centre = ends[ends.isfinite()].mean()
-    spread = ends[ends.isfinite()].std().clamp(min=1e-150)
-    mean, scale = scipy.stats.norm.fit(
-        scipy.stats.CensoredData.interval_censored(*((ends - centre) / spread).numpy())
-    )
-    return (LogNormal if positive else Normal)((centre + spread * mean).expand(len(lower)), spread * scale)
+def _censored_constant(lower: Tensor, upper: Tensor) -> Tensor:
+    positive = ((lower >= 0) | lower.isneginf()).all() and (upper > 0).all()
+    if not positive:
+        return gaussian_nll(lower, upper, fit_mean=True)
+    # The logarithm turns a lower bound of 0 into an open end, and changes only the densities.
+    log_lower, log_upper = lower.relu().log(), upper.log()
+    return gaussian_nll(log_lower, log_upper, fit_mean=True) + log_upper.where(lower == upper, 0)

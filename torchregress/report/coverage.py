@@ -74,5 +74,5 @@ def out_of_distribution(evidence: Evidence) -> Finding:
     if ratio >= 1.2:
         return passed(f"{text} Coverage there is still not guaranteed.")
     return Finding(
-        Verdict.NOTE, f"{text} The model gives no warning of unfamiliar inputs, so screen for them yourself."
+        Verdict.NOTE, f"{text} Their size gives no warning of unfamiliar rows, so heed far_outside."
     )

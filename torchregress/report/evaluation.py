@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,6 +19,7 @@ from torchregress.model.encoding import roles
 from torchregress.regions import Box, Region
 from torchregress.report.baseline import model_scores
 from torchregress.report.evidence import Evidence, coverage_bounds
+from torchregress.report.scoring import in_pieces
 from torchregress.tables import Rows
 from torchregress.tables.columns import as_numbers, kind_of
 
@@ -81,7 +81,7 @@ def gather(model: Model, test: Rows) -> Evidence:
         evidence.examples = lambda count: _own_region(model, rows[:count])
         evidence.distant = lambda: _distant(model, rows[:DISTANT_ROWS])
         if len(test) > len(rows):
-            parts = _parts(_sample(test, MOST_COUNTED))
+            parts = in_pieces(_sample(test, MOST_COUNTED))
             evidence.all_rows = torch.cat(
                 [coverage_bounds(_own_region(model, part), *_ends(part)) for part in parts]
             )
@@ -90,7 +90,7 @@ def gather(model: Model, test: Rows) -> Evidence:
 
 def _region_figures(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:
     surely, possibly, n = evidence.tally
-    starts, ends = zip(*map(model.interval, _parts(rows)), strict=True)
+    starts, ends = zip(*map(model.interval, in_pieces(rows)), strict=True)
     box = Box(torch.cat(starts), torch.cat(ends))
     lower, upper = _ends(rows)
     in_box = coverage_bounds(box, lower, upper).double().mean(0)
@@ -138,7 +138,7 @@ def _scores(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:
         figures["energy_score"] = metrics.energy_score(
             evidence.draws, evidence.y, partners=len(evidence.draws), fair=False
         )
-    points = torch.cat([model.point(part) for part in _parts(rows)])
+    points = torch.cat([model.point(part) for part in in_pieces(rows)])
     errors = points - y
     figures |= {"rmse": metrics.rmse(points, y), "mae": errors.abs().mean()}
     figures |= _by_target("rmse", errors.square().mean(0).sqrt(), model)
@@ -168,10 +168,6 @@ def _on_cpu(model: Model) -> Model:
 def _sample(rows: Rows, most: int) -> Rows:
     """Always shuffled, so that the first rows are typical even of a sorted table."""
     return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
-
-
-def _parts(rows: Rows, size: int = 4096) -> Iterator[Rows]:
-    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def _ends(rows: Rows) -> tuple[Tensor, Tensor]:

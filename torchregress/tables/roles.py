@@ -1,7 +1,7 @@
 """Which column of a table plays which part."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,9 +9,11 @@ import pandas as pd
 
 from torchregress.errors import InputError
 from torchregress.tables.delimited import UNNAMED
+from torchregress.tables.missing import declared_codes, without_codes
 from torchregress.tables.names import Header
 from torchregress.tables.reading import read_table
-from torchregress.tables.rows import Rows, assemble, numbers
+from torchregress.tables.rows import Parts, Rows, numbers
+from torchregress.tables.selection import input_rows, labelled_rows, screen_batches
 
 _LISTS = ("target", "id", "features", "drop", "event", "lower", "upper", "y_error")
 _SINGLES = ("weight", "group", "time", "split", "exposure", "propensity")
@@ -24,6 +26,7 @@ class Roles:
 
     The features are the columns with no other role, unless `features` lists them. `event`, `lower`, `upper`
     and `y_error` have one column for each target, and `x_error` maps features to their standard deviations.
+    `missing` lists the numbers that stand for a missing value in targets and features.
 
     Examples:
         >>> table = pd.DataFrame({"Price ": [3.0, None, 5.0], "area": [1, 2, 3]})
@@ -59,6 +62,7 @@ class Roles:
         if not isinstance(self.x_error or {}, Mapping):
             raise InputError("x_error maps each feature to its column of errors, as in {mass: mass_error}.")
         self.x_error = {str(feature): str(error) for feature, error in (self.x_error or {}).items()}
+        self.missing = declared_codes(self.missing)
 
     def _names(self, role: str) -> list[str]:
         value = getattr(self, role)
@@ -76,7 +80,37 @@ class Roles:
         return self.select(read_table(path, text=self.verbatim))
 
     def select(self, table: pd.DataFrame) -> Rows:
-        """The rows to train or calibrate on. Those with no target are left out and counted."""
+        """The rows to train or calibrate on. Those of weight 0 or without their targets are left out."""
+        parts, notes = self._labelled_parts(table)
+        rows = self._named(labelled_rows(parts, self.missing))
+        rows.notes = notes + rows.notes
+        return rows
+
+    def screen(self, tables: Iterable[pd.DataFrame]) -> list[str]:
+        """Look for undeclared codes as `select` does, in a table that comes in batches. Returns the notes."""
+        return screen_batches((self._labelled_parts(table)[0] for table in tables), self.missing)
+
+    def select_targets(self, table: pd.DataFrame) -> np.ndarray:
+        """Every row's targets, (n, d), with NaN where one is missing or the row's weight is 0."""
+        header = Header(table.columns)
+        present = np.ones(len(table), bool)
+        if self.weight is not None:
+            present = numbers(table[header.require([self.weight])])[:, 0] != 0
+        y = np.full((len(table), len(self.target)), np.nan)
+        y[present] = numbers(without_codes(table.loc[present, header.require(self.target)], self.missing))
+        return y
+
+    def select_inputs(self, table: pd.DataFrame) -> Rows:
+        """Every row, to predict. Exposure and errors are needed; ids and group are taken if present."""
+        table = table.rename(columns=str)
+        header = Header(table.columns)
+        columns = {role: header.require(self._names(role)) for role in ("exposure", "x_error")}
+        columns["id"] = [header.find(name) for name in self.id if name in header]
+        columns["group"] = [header.find(name) for name in self._names("group") if name in header]
+        parts = {role: table[names] for role, names in columns.items() if names}
+        return self._named(input_rows(parts | {"features": table}, self.missing))
+
+    def _labelled_parts(self, table: pd.DataFrame) -> tuple[Parts, list[str]]:
         if not self.target and not self.lower:
             raise InputError("Say which column to predict, as in dataset.target=price.")
         table = table.rename(columns=str)
@@ -86,34 +120,17 @@ class Roles:
             for role in (*_LISTS, *_SINGLES, "x_error")
             if (names := self._names(role))
         }
-        features, notes = _features(columns, header)
-        known = _known(table, columns)
-        if not known.any():
-            raise InputError(f"No row has a value for the target {self.target or self.lower}.")
-        if not known.all():
-            notes.append(f"Left out {np.sum(~known)} of {len(known)} rows, which have no target.")
-        rows = self._assemble(table[known], features, columns)
-        rows.notes += notes
-        return rows
+        columns["features"], notes = _features(columns, header)
+        return {role: table[names] for role, names in columns.items() if role != "drop"}, notes
 
-    def select_inputs(self, table: pd.DataFrame) -> Rows:
-        """Every row, to predict. Exposure and errors are needed; ids and group are taken if present."""
-        table = table.rename(columns=str)
-        header = Header(table.columns)
-        columns = {role: header.require(self._names(role)) for role in ("exposure", "x_error")}
-        columns["id"] = [header.find(name) for name in self.id if name in header]
-        columns["group"] = [header.find(name) for name in self._names("group") if name in header]
-        return self._assemble(table, header.names, {role: names for role, names in columns.items() if names})
-
-    def _assemble(self, table: pd.DataFrame, features: list[str], columns: dict[str, list[str]]) -> Rows:
-        parts = {role: table[names] for role, names in columns.items() if role not in ("features", "drop")}
-        rows = assemble(table[features], parts)
+    def _named(self, rows: Rows) -> Rows:
+        """The rows, with the names that the roles use in place of the table's spellings."""
         if rows.y is not None and self.target:
             rows.targets = list(self.target)
         if rows.ids.shape[1] == len(self.id):
             rows.ids = rows.ids.set_axis(self.id, axis=1)
         if rows.x_error is not None:
-            header = Header(features)
+            header = Header(rows.features.columns)
             rows.x_error.columns = [header.find(name, "feature") for name in self.x_error]
         return rows
 
@@ -135,10 +152,3 @@ def _features(columns: dict[str, list[str]], header: Header) -> tuple[list[str],
     unnamed = [name for name in free if name.startswith(UNNAMED)]
     notes = [f"Column {name!r} has no name in the file, so it is not a feature." for name in unnamed]
     return [name for name in free if name not in unnamed], notes
-
-
-def _known(table: pd.DataFrame, columns: dict[str, list[str]]) -> np.ndarray:
-    """Whether each row has a value or a bound for all its targets."""
-    values = [numbers(table[columns[role]]) for role in ("target", "lower", "upper") if role in columns]
-    matching = [~np.isnan(value) for value in values if value.shape == values[0].shape]
-    return np.any(matching, axis=0).all(1)

@@ -8,12 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError
+from torchregress.errors import InputError, require_known
 from torchregress.tables.columns import GAP, as_dates, as_labels, as_numbers, kind_of, refuse
 from torchregress.tables.names import Header
 
 MAX_TARGETS = 256
 
+RENAMED = "_target"
+"""What is added to the name of a target that a feature has too."""
+
+Parts = dict[str, pd.DataFrame]
+"""The columns of each role, unchecked. "features" is always there, and all have the same rows."""
+
+_ARGUMENTS = {
+    "y": "target", "sample_weight": "weight", "groups": "group", "exposure": "exposure", "event": "event",
+    "lower": "lower", "upper": "upper", "x_error": "x_error", "y_error": "y_error",
+    "propensity": "propensity",
+}  # fmt: skip
+_BY_TARGET = ("target", "event", "lower", "upper", "y_error")
 _RULES = {
     "weight": (lambda v: v >= 0, "a weight must be finite and not negative"),
     "exposure": (lambda v: v > 0, "an exposure must be finite and positive"),
@@ -76,51 +88,86 @@ class Rows:
         return Rows(**{name: take(part) for name, part in vars(self).items()})
 
     @classmethod
-    def from_arrays(
-        cls,
-        X: Any,
-        y: Any = None,
-        *,
-        sample_weight: Any = None,
-        groups: Any = None,
-        exposure: Any = None,
-        event: Any = None,
-        lower: Any = None,
-        upper: Any = None,
-        x_error: Any = None,
-        y_error: Any = None,
-        propensity: Any = None,
-    ) -> "Rows":
-        """Rows from NumPy arrays, tensors, lists or pandas objects, which are paired by position.
+    def from_arrays(cls, X: Any, y: Any = None, **roles: Any) -> "Rows":
+        """Rows from the arguments of `as_parts`, but for those of weight 0. No number is taken for a code."""
+        parts = as_parts(X, y, **roles)
+        require_weight(parts)
+        return assemble(weighted(parts))
 
-        Features without names are called x0, x1, ..., and targets y, or y0, y1, .... `x_error` has the
-        shape of X, or is a DataFrame or dict named by feature, as `mass` or `mass_error`.
-        """
-        features = as_frame(X, "x", matrix=True)
-        given = {
-            "target": ("y", y), "weight": ("sample_weight", sample_weight), "group": ("groups", groups),
-            "exposure": ("exposure", exposure), "event": ("event", event), "lower": ("lower", lower),
-            "upper": ("upper", upper), "y_error": ("y_error", y_error), "x_error": ("x_error", x_error),
-            "propensity": ("propensity", propensity),
-        }  # fmt: skip
-        # One number serves all rows.
-        shapes = dict.fromkeys(given, (len(features),)) | {"x_error": features.shape}
-        parts = {
-            role: as_frame(np.full(shapes[role], data) if isinstance(data, Real) else data, name)
-            for role, (name, data) in given.items()
-            if data is not None
-        }
-        for role, part in parts.items():
-            if len(part) != len(features):
-                raise InputError(
-                    f"X has {len(features)} rows but {given[role][0]} has {len(part)}: "
-                    "the numbers of samples are inconsistent."
-                )
-        if x_error is not None:
-            parts["x_error"] = _name_errors(
-                parts["x_error"], features, isinstance(x_error, dict | pd.DataFrame)
+
+def as_parts(X: Any, y: Any = None, targets: list[str] | None = None, **roles: Any) -> Parts:
+    """Columns by role, from arrays, tensors, lists or tables, whose rows are paired by position.
+
+    Features without names are called x0, x1, ..., and targets y, or y0, y1, ....
+
+    Args:
+        targets: The order for columns that are named after targets. By default it is that of y.
+        roles: The other arguments of `Regressor.fit`. `x_error` has the shape of X, or is a table or dict
+            named by feature, as `mass` or `mass_error`.
+    """
+    require_known("argument", roles, _ARGUMENTS)
+    features = as_frame(X, "x", matrix=True)
+    parts, named = {"features": features}, set()
+    for name, data in ({"y": y} | roles).items():
+        if data is None:
+            continue
+        if isinstance(data, Real):
+            # One number serves all rows.
+            data = np.full(features.shape if name == "x_error" else len(features), data)
+        part = as_frame(data, name)
+        if len(part) != len(features):
+            raise InputError(
+                f"X has {len(features)} rows but {name} has {len(part)}: "
+                "the numbers of samples are inconsistent."
             )
-        return assemble(features, parts)
+        parts[_ARGUMENTS[name]] = _name_errors(part, features, has_names(data)) if name == "x_error" else part
+        if has_names(data) and _ARGUMENTS[name] in _BY_TARGET:
+            named.add(_ARGUMENTS[name])
+    if targets is None:
+        targets = list(parts["target"].columns) if "target" in named else []
+    return _in_order(parts, targets, named)
+
+
+def _in_order(parts: Parts, targets: list[str], named: set[str]) -> Parts:
+    """Each target's columns in the order of `targets`: by name if they have those, or else as y's are."""
+    positions = {}
+    for role in named:
+        header = Header(parts[role].columns)
+        if any(_before_renaming(name, header) in header for name in targets):
+            spellings = header.require([_before_renaming(name, header) for name in targets])
+            positions[role] = [header.names.index(name) for name in spellings]
+    if "target" in positions:
+        followers = [
+            role for role in _BY_TARGET if role in parts and parts[role].shape == parts["target"].shape
+        ]
+        positions = dict.fromkeys(followers, positions["target"]) | positions
+    return parts | {role: parts[role].iloc[:, columns] for role, columns in positions.items()}
+
+
+def _before_renaming(target: str, header: Header) -> str:
+    return target if target in header else target.removesuffix(RENAMED)
+
+
+def take_rows(parts: Parts, kept: np.ndarray) -> Parts:
+    """The rows where `kept`, bool (n,), is true."""
+    return parts if kept.all() else {role: part[kept] for role, part in parts.items()}
+
+
+def weighted(parts: Parts) -> Parts:
+    """The rows whose weight is not 0. The others are never read, so they may hold anything."""
+    return take_rows(parts, numbers(parts["weight"])[:, 0] != 0) if "weight" in parts else parts
+
+
+def require_weight(parts: Parts) -> None:
+    """Refuse weights that leave no row."""
+    if "weight" in parts and not numbers(parts["weight"]).any():
+        raise InputError(f"Every weight in {parts['weight'].columns[0]!r} is zero. Some must be positive.")
+
+
+def has_names(data: Any) -> bool:
+    """Whether this is a dict, or a table of pandas, polars or Arrow, with names for its columns."""
+    names = data if isinstance(data, dict) else getattr(data, "column_names", getattr(data, "columns", ()))
+    return any(isinstance(name, str) for name in names)
 
 
 def as_frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
@@ -184,7 +231,7 @@ def _refuse_any(bad: np.ndarray, part: pd.DataFrame, fault: str) -> None:
         refuse(bad[:, j], part.iloc[:, j], fault, _FIX)
 
 
-def _intervals(parts: dict[str, pd.DataFrame], y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _intervals(parts: Parts, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A finite y, and the bounds on it."""
     lower, upper = numbers(parts["lower"]), numbers(parts["upper"])
     seen = np.isnan(lower) & np.isnan(upper)
@@ -196,7 +243,7 @@ def _intervals(parts: dict[str, pd.DataFrame], y: np.ndarray) -> tuple[np.ndarra
     return np.where(np.isnan(y), ends[0] / 2 + ends[1] / 2, y.clip(lower, upper)), lower, upper
 
 
-def _outcomes(parts: dict[str, pd.DataFrame], rows: Rows) -> None:
+def _outcomes(parts: Parts, rows: Rows) -> None:
     target = parts.get("target", parts.get("lower"))
     assert target is not None
     if not 0 < (d := target.shape[1]) <= MAX_TARGETS:
@@ -228,21 +275,19 @@ def _labels(column: pd.Series, role: str) -> np.ndarray:
     return values
 
 
-def assemble(features: pd.DataFrame, parts: dict[str, pd.DataFrame]) -> Rows:
+def assemble(parts: Parts) -> Rows:
     """Check and parse the columns of each role."""
     if ("lower" in parts) != ("upper" in parts) or {"event", "lower"} <= set(parts):
         raise InputError("Describe censoring either by event, or by both lower and upper.")
     for role in {"weight", "exposure", "propensity", "group", "time", "split"} & set(parts):
         if parts[role].shape[1] != 1:
             raise InputError(f"{role} must be one column, with shape (rows,), not {parts[role].shape}.")
-    rows = Rows(features, ids=parts["id"]) if "id" in parts else Rows(features)
+    rows = Rows(parts["features"], ids=parts["id"]) if "id" in parts else Rows(parts["features"])
     if "target" in parts or "lower" in parts:
         _outcomes(parts, rows)
     for role in ("weight", "exposure", "propensity"):
         if role in parts:
             rows.extras[role] = _checked(parts[role], role)[:, 0]
-    if "weight" in parts and not rows.extras["weight"].any():
-        raise InputError(f"Every weight in {parts['weight'].columns[0]!r} is zero. Some must be positive.")
     if (errors := parts.get("x_error")) is not None:
         rows.x_error = pd.DataFrame(_checked(errors, "y_error", gaps=True), errors.index, errors.columns)
     for role in {"group", "split"} & set(parts):

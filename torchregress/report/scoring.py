@@ -1,0 +1,89 @@
+"""One number that ranks models on the same rows, whatever their methods. Higher is better."""
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from sklearn.metrics import r2_score
+from torch import Tensor
+
+from torchregress import metrics
+from torchregress.distributions import Law
+from torchregress.distributions.location import Gaussian
+from torchregress.distributions.survival import censored_log_prob
+from torchregress.model import Model
+from torchregress.tables import Rows
+
+_ROWS_AT_ONCE = 4096
+_LOG_RANGE = 10
+"""A fitted Gaussian stays within this many e-folds of the data's spread, even where no maximum exists."""
+
+
+def score(model: Model, rows: Rows) -> float:
+    """R², or with exposure minus the mean CRPS, or with censoring the mean log-likelihood."""
+    weights = rows.extras.get("weight")
+    if "lower" in rows.extras:
+        losses = _censored_nll(model, rows)
+    elif "exposure" in rows.extras:
+        losses = torch.cat([_crps(model, part) for part in in_pieces(rows)])
+    else:
+        return float(r2_score(rows.y, model.point(rows).numpy(force=True), sample_weight=weights))
+    return -float(np.average(losses.numpy(force=True), weights=weights))
+
+
+def in_pieces(rows: Rows) -> list[Rows]:
+    """Runs of rows that are few enough to evaluate at once."""
+    return [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
+
+
+def gaussian_nll(lower: Tensor, upper: Tensor, fit_mean: bool, weights: np.ndarray | None = None) -> Tensor:
+    """-log likelihood of each censored value, (n,), under the Gaussian that fits them all best.
+
+    Args:
+        fit_mean: Whether to fit the mean as well as the variance. Otherwise it is 0.
+
+    Examples:
+        >>> seen = torch.tensor([-1.0, 1.0], dtype=torch.float64)
+        >>> gaussian_nll(seen, seen, fit_mean=False).round(decimals=3).tolist()
+        [1.419, 1.419]
+    """
+    ends = torch.cat([lower, upper])
+    ends = ends[ends.isfinite()]
+    centre = ends.mean().nan_to_num(0) if fit_mean else ends.new_zeros(())
+    spread = (ends - centre).square().mean().sqrt()
+    spread = spread.where(spread > 0, 1)
+
+    def each(parameters: np.ndarray) -> Tensor:
+        log_scale = spread.log() + parameters[0]
+        mean = centre + spread * parameters[1] if fit_mean else centre
+        return -censored_log_prob(Gaussian(mean, 2 * log_scale), lower, upper)
+
+    start = np.zeros(2 if fit_mean else 1)
+    best = minimize(
+        lambda parameters: np.average(each(parameters).numpy(force=True), weights=weights),
+        start,
+        bounds=[(-_LOG_RANGE, _LOG_RANGE)] * len(start),
+    )
+    return each(best.x)
+
+
+def _crps(model: Model, rows: Rows) -> Tensor:
+    """Unlike a likelihood, it compares distributions of counts with those of amounts."""
+    return metrics.crps(model.law(rows), torch.tensor(rows.y), reduction="none")
+
+
+def _censored_nll(model: Model, rows: Rows) -> Tensor:
+    lower, upper = (torch.tensor(rows.extras[end]) for end in ("lower", "upper"))
+    # Without its bounds a row suits any method, so one that ignores censoring can be compared too.
+    inputs = Rows(rows.features, x_error=rows.x_error)
+    inputs.extras = {role: values for role, values in rows.extras.items() if role == "exposure"}
+    if not isinstance(prediction := model.predict(inputs), Law):
+        point, weights = model.point(inputs), rows.extras.get("weight")
+        residuals = zip((lower - point).T, (upper - point).T, strict=True)
+        return torch.stack([gaussian_nll(*ends, False, weights) for ends in residuals]).sum(0)
+    if len(model.targets) == 1:
+        return metrics.censored_nll(prediction, lower, upper, reduction="none")
+    # A joint probability of intervals is known only to the loss that trains on it.
+    batch = model.batch(rows)
+    members = model.loss.objective(model.outputs(batch), batch).double()
+    log_slopes = model.units.log_slope(model.units.encode(torch.tensor(rows.y))).where(lower == upper, 0)
+    return np.log(len(members)) - (-members).logsumexp(0) + log_slopes.sum(1)
