@@ -2,22 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from torchregress.errors import InputError, unknown
-from torchregress.inference.likelihoods import density_likelihood, ratio_likelihood
+from torchregress.inference import files
+from torchregress.inference.failures import Success
+from torchregress.inference.files import Fitted, Priors
+from torchregress.inference.likelihoods import density_likelihood, ratio_likelihood, with_failures
+from torchregress.inference.options import check_options
+from torchregress.inference.resemblance import Resemblance
 from torchregress.inference.summaries import Summaries, as_numbers
 from torchregress.model import Model
-from torchregress.posteriors.descriptions import describe, rebuild
 from torchregress.posteriors.posterior import DirectPosterior, Posterior
 from torchregress.posteriors.priors import Prior
-from torchregress.storage import load_model, read_tensors, write_tensors
+from torchregress.spec import _plain
 from torchregress.tables import Rows
 
 METHODS: dict[str, dict[str, str]] = {
@@ -26,9 +28,8 @@ METHODS: dict[str, dict[str, str]] = {
     "nre": {"method": "neural_ratio"},
     "contrastive": {"method": "contrastive_flow"},
 }
-LEAST_SIMULATIONS = 20
-
-Priors = Distribution | Sequence[Distribution]
+MOST_FAR = 0.05
+"""Among many observations of one parameter, this proportion may lie beyond the simulations by chance."""
 
 
 class PosteriorEstimator:
@@ -36,12 +37,14 @@ class PosteriorEstimator:
 
     Args:
         prior: A continuous torch distribution over a number or a vector, or a list of independent ones.
+            It may lie on any device, where draws and densities are then returned.
         method: What to learn: the posterior ("npe"), the likelihood ("nle"), or their ratio to the prior, by
             a classifier ("nre") or a flow ("contrastive"). The first two choose a mixture or a flow on
             validation rows. The last three accept several observations of one parameter.
         embedding: A network from simulations (n, ...) to summaries (n, size). A copy of it is trained.
         random_state: The seed. If it is None, one is drawn from torch's generator.
-        options: The command line's dotted keys, such as {"method": "flow"} or {"method.members": 8}.
+        options: The command line's dotted keys, such as {"method": "flow"} or {"method.members": 8}. Those
+            that bear only on tables, regions or a run's folder are refused.
 
     Attributes:
         model_: The fitted network, in the prior's working coordinates.
@@ -57,6 +60,7 @@ class PosteriorEstimator:
     """
 
     model_: Model
+    facts_: dict[str, Any]
 
     def __init__(
         self,
@@ -72,74 +76,108 @@ class PosteriorEstimator:
         self.prior, self.method, self.embedding = prior, method, embedding
         self.random_state = random_state
         self.options = dict(options or {})
-        self._prior = Prior(prior)
+        self._fitted: Fitted | None = None
+        Prior(prior)
         if METHODS[method] and "method" in self.options:
             raise InputError(f"The option 'method' picks the density of npe or nle. Drop it for {method}.")
 
-    def fit(self, theta: Any, x: Any) -> Self:
-        """Train on parameters (n, d) and their simulations (n, ...). For "npe", θ must follow the prior."""
-        from torchregress.inference.training import choose_coordinates, fit_simulations, train_embedding
+    def fit(self, theta: Any, x: Any, *, failures_dropped: bool = False) -> Self:
+        """Train on parameters (n, d) and their simulations (n, ...). Give those that failed too, as NaN.
 
-        prior = Prior(self.prior)
-        theta, x, dropped = self._usable(as_numbers("theta", theta), as_numbers("x", x))
-        seed = int(torch.randint(2**31, ())) if self.random_state is None else self.random_state
-        options = {"seed": seed} | METHODS[self.method] | self.options
+        "npe" needs θ drawn from the prior, and refuses parameters that plainly are not.
+
+        Args:
+            failures_dropped: For "npe", says that θ was drawn from the prior and that the simulations that
+                failed were then left out. The rest need not follow the prior, so they are not tested.
+        """
+        from torchregress.inference import simulations, training
+
+        if failures_dropped and self.method != "npe":
+            raise InputError(
+                f"failures_dropped is for npe. {self.method} must learn where simulations fail, so give it "
+                "their parameters too, with NaN for x."
+            )
+        prior, options = Prior(self.prior), self._options()
+        theta, x = as_numbers("theta", theta), as_numbers("x", x)
+        theta = theta[:, None] if theta.ndim == 1 else theta
+        inside, usable = simulations.screen(prior, theta, x)
+        success = None
+        if self.method != "npe":
+            simulations.warn_if_uncovered(prior, theta[inside])
+            success = Success.fit(prior.encode(theta[inside]), usable[inside])
+        elif not failures_dropped:
+            simulations.require_prior(prior, theta, int(options["seed"]))
+        counts = {"n_simulations": int(usable.sum()), "n_dropped": int((~usable).sum())}
+        if counts["n_dropped"]:
+            warnings.warn(
+                f"Left out {counts['n_dropped']} of {len(x)} simulations, as not finite or off the prior.",
+                stacklevel=2,
+            )
+        theta, x = theta[usable], x[usable]
+
         summaries = Summaries.of(x, self.embedding)
         if summaries.embedding is not None:
             summaries.vectors(x[:2])
             options["trainer.folds"] = 1
-            train_embedding(summaries.embedding, summaries.scaled(x), prior.encode(theta), options)
+            training.train_embedding(summaries.embedding, summaries.scaled(x), prior.encode(theta), options)
         vectors = summaries.select(x)
         if self.method == "npe" and prior.boxed:
-            prior = choose_coordinates([prior, Prior(self.prior, stretch=True)], vectors, theta, options)
-        z = prior.encode(theta)
-        fitted = fit_simulations(*((z, vectors) if self.method == "nle" else (vectors, z)), options)
-        fitted.model.spec["data"]["posterior"] = True
-        self.model_, self._summaries, self._prior = fitted.model, summaries, prior
-        found = {
-            "density": fitted.model.spec["method"]["name"],
-            "n_simulations": len(z),
-            "n_dropped": dropped,
-        }
-        self.facts_ = found | fitted.facts
-        return self
+            prior = training.choose_coordinates(
+                [prior, Prior(self.prior, stretch=True)], vectors, theta, options
+            )
+        if self.method == "nle":
+            ties = {"method.bend": training.has_ties(vectors)}
+            fit = training.fit_simulations(prior.encode(theta), vectors, ties | options)
+        else:
+            fit = training.fit_simulations(vectors, prior.encode(theta), options)
+        fit.model.spec["data"]["posterior"] = True
+        facts = {"density": fit.model.spec["method"]["name"]} | counts | fit.facts
+        settings = _plain({"random_state": self.random_state, "options": self.options})
+        resemblance = Resemblance.fit(x.reshape(len(x), -1))
+        return self._adopt(
+            Fitted(self.method, settings, prior, summaries, fit.model, resemblance, success, facts)
+        )
 
     def posterior(self, x_observed: Any, particles: int | None = None) -> Posterior:
         """The posteriors of n observations (n, ...), or of m for each parameter, (n, m, ...).
 
+        It warns of observations that are `far_outside` the simulations.
+
         Args:
             particles: The size of the tempered sampler. More find narrower modes and sharpen `log_prob`.
         """
-        self._require_fit()
-        x = self._summaries(as_numbers("x_observed", x_observed))
-        if self.method != "nle":
-            self._warn_if_far(x)
-        if self.method != "npe":
-            likelihood = density_likelihood if self.method == "nle" else ratio_likelihood
-            return Posterior(self._prior, likelihood(self.model_, x), len(x), particles)
-        if x.shape[1] > 1:
+        fitted = self._require_fit()
+        observed = fitted.summaries.observations(x_observed)
+        n, m = observed.shape[:2]
+        if fitted.method == "npe" and m > 1:
             raise InputError(
-                f"npe takes one observation of each parameter, not {x.shape[1]}. Use nle, nre or "
+                f"npe takes one observation of each parameter, not {m}. Use nle, nre or "
                 "contrastive, or simulate whole sets and give an embedding."
             )
-        return DirectPosterior(self._prior, self.model_.law(Rows.from_arrays(x[:, 0])), particles)
+        x = fitted.summaries(observed)
+        if (far := self._far(observed, x)).any():
+            warnings.warn(
+                f"{far.sum()} of {n} observations, first {far.nonzero()[:10, 0].tolist()}, lie far outside "
+                "all the simulations, so their posteriors are guesses. "
+                "Check their units, the prior and the simulator.",
+                stacklevel=2,
+            )
+        if fitted.method == "npe":
+            return DirectPosterior(fitted.prior, fitted.model.law(Rows.from_arrays(x[:, 0])), particles)
+        likelihood = (density_likelihood if fitted.method == "nle" else ratio_likelihood)(fitted.model, x)
+        if fitted.success is not None:
+            likelihood = with_failures(likelihood, fitted.success, m)
+        return Posterior(fitted.prior, likelihood, n, particles)
+
+    def far_outside(self, x_observed: Any) -> Tensor:
+        """Whether each observation is unlike all the simulations, so that its posterior is a guess: (n,)."""
+        summaries = self._require_fit().summaries
+        observed = summaries.observations(x_observed)
+        return self._far(observed, summaries(observed))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file of plain data and tensors. It holds no class of yours, prior or embedding."""
-        self._require_fit()
-        own = {
-            "method": self.method,
-            "facts": self.facts_,
-            "d": self._prior.d,
-            "stretch": self._prior.stretch,
-            "shape": self._summaries.shape,
-            "embedded": self.embedding is not None,
-            "summaries": dict(self._summaries.state_dict()),
-        }
-        with suppress(LookupError):
-            own["prior"] = describe([factor.distribution for factor in self._prior.factors])
-        state = dict(self.model_.state_dict())
-        write_tensors(path, "model", {"spec": self.model_.spec, "state": state, "posterior": own})
+        files.write(path, self._require_fit())
 
     @classmethod
     def load(
@@ -148,72 +186,38 @@ class PosteriorEstimator:
         """Read what `save` wrote. Nothing in the file is imported or run.
 
         Args:
-            prior: The prior of training. Needed only if it is not built from torch's usual classes.
+            prior: The prior of training. Needed only if it is not built from torch's usual classes, or to
+                get results on its device. All methods but "npe" accept another with the same kind of support.
             embedding: A network like the one trained, if there was one. A copy gets the saved weights.
         """
-        model, own = load_model(path), read_tensors(path, "model").get("posterior")
-        if own is None:
-            raise InputError(f"{path} holds a regression model. Open it with torchregress.load.")
-        if prior is None and "prior" not in own:
-            raise InputError(f"{path} was trained with a prior of your own class. Pass it again as prior=.")
-        if own["embedded"] != (embedding is not None):
-            raise InputError(
-                f"{path} was trained with{'' if own['embedded'] else 'out'} an embedding. Load it so too."
-            )
-        estimator = cls(rebuild(own["prior"]) if prior is None else prior, own["method"], embedding=embedding)
-        if estimator._prior.d != own["d"]:
-            raise InputError(f"The prior has {estimator._prior.d} parameters, but {path} has {own['d']}.")
-        estimator._prior = Prior(estimator.prior, own["stretch"])
-        estimator.model_, estimator.facts_ = model, own["facts"]
-        estimator._summaries = Summaries(own["shape"], len(own["summaries"]["varies"]), embedding)
-        try:
-            estimator._summaries.load_state_dict(own["summaries"])
-        except RuntimeError as error:
-            raise InputError(f"The embedding is not like the one in {path}. {error}") from None
-        return estimator
+        prior, fitted = files.read(path, prior, embedding)
+        random_state, options = fitted.settings.get("random_state"), fitted.settings.get("options")
+        estimator = cls(prior, fitted.method, embedding=embedding, random_state=random_state, options=options)
+        return estimator._adopt(fitted)
 
-    def _require_fit(self) -> None:
-        if not hasattr(self, "model_"):
+    def _options(self) -> dict[str, Any]:
+        if self.random_state is not None and self.options.get("seed", self.random_state) != self.random_state:
+            raise InputError("random_state and the option 'seed' differ. Give one of them.")
+        seed = int(torch.randint(2**31, ())) if self.random_state is None else self.random_state
+        options = {"seed": seed} | METHODS[self.method] | self.options
+        check_options(self.method, options, self.embedding is not None)
+        return options
+
+    def _adopt(self, fitted: Fitted) -> Self:
+        self._fitted, self.model_, self.facts_ = fitted, fitted.model, fitted.facts
+        return self
+
+    def _require_fit(self) -> Fitted:
+        if self._fitted is None:
             raise InputError("This PosteriorEstimator is not fitted yet. Call fit(theta, x) first.")
+        return self._fitted
 
-    def _warn_if_far(self, x: Tensor) -> None:
-        far = self.model_.encoder.far_outside(Rows.from_arrays(x.flatten(0, 1)).features)
-        # Among many observations, a few lie beyond the simulations by chance.
-        if far.mean() > 0.05:
-            warnings.warn(
-                f"{far.sum()} of {len(far)} observations lie far outside all the simulations, so their "
-                "posteriors are guesses. Check their units, the prior and the simulator.",
-                stacklevel=3,
-            )
-
-    def _usable(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor, int]:
-        """The sound simulations, and how many were not sound."""
-        theta, n, d = theta[:, None] if theta.ndim == 1 else theta, len(x), self._prior.d
-        if theta.shape != (n, d):
-            raise InputError(
-                f"For this x and prior, theta must have shape {(n, d)}, not {tuple(theta.shape)}."
-            )
-        finite = theta.isfinite().all(1) & x.reshape(n, -1).isfinite().all(1)
-        # A draw on a bound would have no place in the stretched coordinates.
-        z = Prior(self.prior, stretch=True).encode(theta).cpu()
-        usable = finite & self._prior.log_prob(theta).isfinite() & z.isfinite().all(1)
-        # Rounding can put a rare draw on a bound, but no more than that.
-        if (outside := int((finite & ~usable).sum())) > 0.01 * n:
-            raise InputError(
-                f"{outside} of {n} parameters lie outside the prior's support. Draw them from it."
-            )
-        if (count := int(usable.sum())) < LEAST_SIMULATIONS:
-            raise InputError(
-                f"Only {count} of {n} simulations are finite, and fitting needs {LEAST_SIMULATIONS}."
-            )
-        if count < n:
-            bias = (
-                ""
-                if self.method == "npe"
-                else " If failures depend on theta this biases the likelihood: use npe."
-            )
-            warnings.warn(
-                f"Left out {n - count} of {n} simulations, as not finite or off the prior.{bias}",
-                stacklevel=3,
-            )
-        return theta[usable], x[usable], n - count
+    def _far(self, observed: Tensor, x: Tensor) -> Tensor:
+        """Judge observations (n, m, ...), and their summaries (n, m, size) if those are the features."""
+        fitted, (n, m) = self._require_fit(), x.shape[:2]
+        far = torch.zeros(n * m, dtype=torch.bool)
+        if fitted.resemblance is not None:
+            far |= fitted.resemblance.outside(observed.reshape(n * m, -1))
+        if fitted.method != "nle":
+            far |= torch.tensor(fitted.model.encoder.far_outside(Rows.from_arrays(x.flatten(0, 1)).features))
+        return far.view(n, m).double().mean(1) > MOST_FAR

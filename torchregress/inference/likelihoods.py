@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchregress.inference.failures import Success
 from torchregress.losses.ratio import Contrast
 from torchregress.model import Model
 from torchregress.posteriors.smc import LogLikelihood
@@ -18,6 +19,8 @@ def density_likelihood(model: Model, x: Tensor) -> LogLikelihood:
 
     def evaluate(z: Tensor, rows: Tensor) -> Tensor:
         law, seen = model.law(Rows.from_arrays(z.flatten(0, 1))), x[rows]
+        # An observation beyond an end of the learned support would be impossible for every parameter.
+        seen = seen.clamp(torch.as_tensor(law.low).to(seen), torch.as_tensor(law.high).to(seen))
         if z.shape[1] == 1:
             # Parameters that all rows share pass through the network once.
             return law.log_prob(seen[:, :, None]).sum(1).T
@@ -42,10 +45,15 @@ def ratio_likelihood(model: Model, x: Tensor) -> LogLikelihood:
     return _in_pieces(evaluate, m)
 
 
+def with_failures(log_likelihood: LogLikelihood, success: Success, m: int) -> LogLikelihood:
+    """Add the log-probability that m simulations succeed, to a likelihood learned from those that did."""
+    return lambda z, rows: log_likelihood(z, rows) + m * success.log_prob(z)
+
+
 def _in_pieces(evaluate: Callable[[Tensor, Tensor], Tensor], m: int) -> LogLikelihood:
     @torch.no_grad()
     def log_likelihood(z: Tensor, rows: Tensor) -> Tensor:
         pieces = z.split(max(1, PAIRS_AT_ONCE // (m * len(rows))))
-        return torch.cat([evaluate(piece, rows.cpu()) for piece in pieces])
+        return torch.cat([evaluate(piece, rows) for piece in pieces])
 
     return log_likelihood

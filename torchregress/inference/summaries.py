@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchregress.errors import InputError
+from torchregress.posteriors.priors import on_cpu
 
 
 def as_numbers(name: str, values: Any) -> Tensor:
@@ -20,14 +21,16 @@ def as_numbers(name: str, values: Any) -> Tensor:
         raise InputError(f"{name} must be an array of numbers: {error}") from None
     if not values.ndim or not values.numel():
         raise InputError(f"{name} has shape {tuple(values.shape)}. Give at least one row.")
-    return values.detach().to("cpu", torch.float64)
+    return on_cpu(values.detach())
 
 
 class Summaries(nn.Module):
     """Flattens each simulation, or embeds it, and drops the entries that never varied.
 
     An embedding is given float32 less one overall mean, over one overall deviation, which keeps any
-    symmetry among the entries.
+    symmetry among the entries. An observation is first clamped to the simulations' range, widened by its own
+    length at each end: each entry's range, or for an embedding the overall one. Further out the networks know
+    nothing, and their arithmetic would overflow.
 
     Args:
         shape: The shape of one simulation.
@@ -37,13 +40,19 @@ class Summaries(nn.Module):
     centre: Tensor
     spread: Tensor
     varies: Tensor
+    low: Tensor
+    high: Tensor
 
     def __init__(self, shape: list[int], size: int, embedding: nn.Module | None) -> None:
         super().__init__()
         self.shape, self.embedding = shape, deepcopy(embedding)
+        for end in ("low", "high"):
+            self.register_buffer(end, torch.zeros(shape if embedding is None else (), dtype=torch.float64))
         self.register_buffer("centre", torch.zeros((), dtype=torch.float64))
         self.register_buffer("spread", torch.ones((), dtype=torch.float64))
         self.register_buffer("varies", torch.ones(size, dtype=torch.bool))
+        if self.embedding is not None:
+            self.embedding.cpu().float()
         self.eval()
 
     @classmethod
@@ -51,6 +60,8 @@ class Summaries(nn.Module):
         """Summaries for simulations like `x`, whose embedding is yet to be trained."""
         summaries = cls(list(x.shape[1:]), 0, embedding)
         summaries.centre, summaries.spread = x.mean(), x.std().clamp(min=1e-300)
+        least, most = x.aminmax(dim=0 if embedding is None else None)
+        summaries.low, summaries.high = 2 * least - most, 2 * most - least
         return summaries
 
     def scaled(self, x: Tensor) -> Tensor:
@@ -77,8 +88,9 @@ class Summaries(nn.Module):
             )
         return vectors[:, self.varies]
 
-    def forward(self, x: Tensor) -> Tensor:
-        """From observations (n, *shape) or (n, m, *shape) to (n, m, size)."""
+    def observations(self, x_observed: Any) -> Tensor:
+        """Finite observations (n, *shape) or (n, m, *shape), as (n, m, *shape)."""
+        x = as_numbers("x_observed", x_observed)
         shape = list(x.shape)
         if shape[1:] == self.shape:
             x = x[:, None]
@@ -92,4 +104,10 @@ class Summaries(nn.Module):
             raise InputError(
                 f"Observations {(~finite).nonzero()[:10, 0].tolist()} hold NaN or infinity. Leave them out."
             )
-        return self.vectors(x.flatten(0, 1))[:, self.varies].unflatten(0, x.shape[:2])
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        """From observations (n, m, *shape) to (n, m, size)."""
+        return self.vectors(x.flatten(0, 1).clamp(self.low, self.high))[:, self.varies].unflatten(
+            0, x.shape[:2]
+        )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchregress.backbones import MLP
 from torchregress.data import Batches, RegressionDataModule
 from torchregress.data.batches import take
+from torchregress.inference.options import BASE, with_defaults
 from torchregress.losses import Loss
 from torchregress.methods import BestWeights, Fit, RegressionModule, fit
 from torchregress.methods.fitting import reproducible
@@ -19,10 +20,6 @@ from torchregress.model import build_loss
 from torchregress.posteriors.priors import Prior
 from torchregress.spec import Spec, compose
 from torchregress.tables import Rows
-
-BASE = {"calibration": "none", "trainer.test_fraction": 0, "trainer.progress": False, "method.bend": False}
-SMOOTH = {"backbone.frequency": 0.3, "backbone.dropout": 0.0}
-"""Simulators are smooth, so the trial that chooses these settings for tables is not worth its time."""
 
 LADDER: tuple[Spec, ...] = (
     {"method": "mdn", "method.K": 1},
@@ -35,6 +32,8 @@ GAINS = {"mdn": 0.015, "flow": 0.075}
 """The rise in held-out log-density, in nats for each target, for which a costlier density is worth having.
 A flow must gain more, since it forgoes the ensemble and is far slower to draw from."""
 
+TIED_ROWS, TIED_PROPORTION = 5, 0.01
+
 
 class Audition(Stages):
     """Trains for a sixth of the usual time."""
@@ -45,9 +44,15 @@ class Audition(Stages):
 
 def fit_simulations(features: Tensor, targets: Tensor, options: Spec) -> Fit:
     """Fit the method that `options` names, or else the density that validation prefers."""
-    rows, options = Rows.from_arrays(features, targets), BASE | SMOOTH | options
+    rows, options = Rows.from_arrays(features, targets), with_defaults(options)
     own = {key for key in options if key.partition(".")[0] == "method"} - {"method.members", "method.bend"}
     return fit(compose(({} if own else choose_density(rows, options)) | options), rows)
+
+
+def has_ties(values: Tensor) -> bool:
+    """Whether many rows share a value in some column, as counts do. A plain density would collapse on it."""
+    most = (values == values.mode(0).values).sum(0).max()
+    return bool(most >= max(TIED_ROWS, TIED_PROPORTION * len(values)))
 
 
 def audition(rows: Rows, options: Spec) -> Fit:
@@ -67,7 +72,7 @@ def choose_coordinates(priors: Sequence[Prior], features: Tensor, theta: Tensor,
         z = prior.encode(theta)
         if not z.isfinite().all():
             return math.inf
-        fitted = audition(Rows.from_arrays(features, z), BASE | SMOOTH | _general(options) | LADDER[1])
+        fitted = audition(Rows.from_arrays(features, z), with_defaults(_general(options)) | LADDER[1])
         split = fitted.data.split
         slope = (
             prior.log_slope(z[split.train[split.fold == 0]]).mean() + fitted.model.units.spread.log().sum()
