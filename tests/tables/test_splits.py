@@ -52,6 +52,7 @@ def test_the_rows_asked_for_are_enough():
         ({"exposure": [0, 1]}, "'exposure' has '0' in row 1"),
         ({"lower": [0, 3], "upper": [1, 2]}, "'lower' has '3' in row 2"),
         ({"event": [1, 2]}, "'event' has '2' in row 2"),
+        ({"y": [[], []]}, "y has no columns"),
         ({"groups": [1]}, "groups has 1"),
         ({"y": [1, np.nan]}, "NaN"),
     ],

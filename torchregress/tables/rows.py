@@ -120,6 +120,8 @@ def as_parts(X: Any, y: Any = None, targets: list[str] | None = None, **roles: A
                 f"X has {len(features)} rows but {name} has {len(part)}: "
                 "the numbers of samples are inconsistent."
             )
+        if not part.shape[1] and name != "x_error":
+            raise InputError(f"{name} has no columns. Give at least one.")
         parts[_ARGUMENTS[name]] = _name_errors(part, features, has_names(data)) if name == "x_error" else part
         if has_names(data) and _ARGUMENTS[name] in _BY_TARGET:
             named.add(_ARGUMENTS[name])
