@@ -8,7 +8,7 @@ defaults:
   - trainer: default
   - suite: null
   - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
+  - override hydra/hydra_logging: plugins
 
 # --8<-- [start:settings]
 seed: 0
@@ -16,7 +16,7 @@ coverage: 0.9
 point: mean  # or median, mode
 output_dir: null  # by default a new folder under outputs/
 resume: null  # the folder of an interrupted run
-objective: log_volume  # the key of metrics.json that a sweeper optimises
+objective: null  # the key of metrics.json that a sweeper optimises: log_volume, or nll with censoring
 
 method:
   members: 4
@@ -44,6 +44,9 @@ trainer:
 # --8<-- [end:settings]
 
 hydra:
+  callbacks:
+    sweep_folder: {_target_: torchregress.harness.sweeps.SweepFolder}
+    requeue: {_target_: torchregress.harness.sweeps.Requeue}
   output_subdir: null
   run:
     dir: .  # a run makes its own folder, once its settings are known to be good

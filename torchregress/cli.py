@@ -1,5 +1,7 @@
 """The `torchregress` command. Each command imports what it needs, so that the help needs no torch."""
 
+import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +12,29 @@ COMMANDS = {
     "train": "Fit, calibrate and test a model: dataset=table dataset.path=FILE dataset.target=COLUMN",
     "predict": "Write a file's calibrated predictions: model=MODEL input=FILE output=FILE",
     "calibrate": "Recalibrate a model on new rows, without training: model=MODEL input=FILE output=MODEL",
-    "compare": "Summarise runs in one table and a plot: FOLDER... [output=comparison.html]",
+    "compare": "Summarise runs in one table and a plot: FOLDER... [output=comparison.html or .csv]",
 }
+_COMPLETION = ("-sc", "--shell-completion")
 GROUPS = {"method": "Methods", "dataset": "Data sets", "suite": "Suites"}
 
 
+_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*?))\s*(?:,|$)""")
+
+
 def _items(text: str) -> list[str]:
-    return [item.strip().strip("'\"") for item in text.strip("[]").split(",") if item.strip()]
+    """One name, or a list of them in brackets, where a name with a comma is quoted.
+
+    Examples:
+        >>> _items("price, net"), _items("['price, net', mass [kg]]")
+        (['price, net'], ['price, net', 'mass [kg]'])
+    """
+    if text.startswith("[") and text.endswith("]"):
+        return [name for groups in _ITEM.findall(text[1:-1]) if (name := "".join(groups))]
+    return [re.sub(r"""^(['"])(.*)\1$""", r"\2", text)]
 
 
 def _numbers(text: str) -> list[float]:
-    return [float(item) for item in _items(text)]
+    return [float(item) for item in _items(f"[{text.strip('[]')}]")]
 
 
 def _flag(text: str) -> bool:
@@ -76,6 +90,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input ends in one message and a non-zero status."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
+        if command in _COMPLETION:
+            return _complete([command, *rest])
         if command not in (*COMMANDS, "--help", "-h"):
             raise unknown("command", command, COMMANDS)
         if {"--help", "-h"} & {command, *rest}:
@@ -106,6 +122,20 @@ def _run(command: str, arguments: list[str]) -> None:
         run: Callable[..., list[str]] = predict_file if command == "predict" else calibrate_file
         paths = [options.pop(name) for name in _REQUIRED]
         print(*run(*paths, **options), sep="\n")
+
+
+def _complete(arguments: list[str]) -> None:
+    """Answer the shell's request to complete COMP_LINE. Hydra completes what follows `train`."""
+    line = os.environ.get("COMP_LINE", "")
+    words = re.split(r"\s+", line.lstrip())[1:]
+    if not any(word.startswith("query=") for word in arguments):
+        _run("train", arguments)
+    elif len(words) > 1 and words[0] == "train":
+        os.environ["COMP_LINE"] = " ".join(["torchregress", *words[1:]])
+        _run("train", arguments)
+    elif words:
+        names = list(COMMANDS) if len(words) == 1 else [f"{name}=" for name in OPTIONS.get(words[0], ())]
+        print(*(name for name in names if name.startswith(words[-1])), sep="\n")
 
 
 def _parse(command: str, arguments: list[str]) -> dict[str, Any]:

@@ -1,19 +1,25 @@
 """Specs: the plain data, composed from the YAML configs, that says which model to build and how to fit it."""
 
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from torchregress.errors import InputError, unknown
+from torchregress.errors import InputError, require_known, unknown
 
 Spec = dict[str, Any]
 
-_PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parent
 # A wheel holds the configs inside the package, and a checkout beside it.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_OF_THE_COMMAND = ("output_dir", "resume", "objective", "trainer.checkpoint_seconds")
+"""The settings of a run's folder and of sweeps, which a fit in Python has no use for."""
 
 
 def choices(group: str) -> dict[str, str]:
@@ -28,24 +34,60 @@ def choices(group: str) -> dict[str, str]:
 
 
 def compose(options: Mapping[str, Any]) -> Spec:
-    """The default spec, changed by the command line's dotted keys.
+    """The default spec, changed by the command line's dotted keys. As there, `+key` adds a new one.
 
     Examples:
         >>> spec = compose({"method": "gaussian", "method.members": 8})
         >>> spec["method"]["loss"], spec["method"]["members"]
         ('GaussianNLLLoss', 8)
     """
-    spec, options = _read(CONFIGS / "train.yaml"), dict(options)
-    del spec["hydra"]
-    defaults = dict(item for entry in spec.pop("defaults") if entry != "_self_" for item in entry.items())
-    for group, default in defaults.items():
-        if "hydra" not in group and (name := options.pop(group, default)) is not None:
+    spec, options = defaults(), dict(options)
+    for group, default in _groups().items():
+        if (name := options.pop(group, default)) is not None:
             if not isinstance(name, str) or name not in choices(group):
                 raise unknown(group, name, choices(group))
             spec[group] = spec.get(group, {}) | _read(CONFIGS / group / f"{name}.yaml")
     for key, value in options.items():
         _assign(spec, key, _plain(value))
-    return checked(spec)
+    _refuse_command_settings(spec)
+    return checked(refuse_unused(spec))
+
+
+def defaults() -> Spec:
+    """The settings of train.yaml, without those that the groups add."""
+    return {key: deepcopy(value) for key, value in _primary().items() if key not in ("hydra", "defaults")}
+
+
+def refuse_unused(spec: Spec) -> Spec:
+    """The spec itself, once it is known to lack no setting, and to hold none that nothing reads.
+
+    The arguments of a loss, backbone, calibrator, data set or Trainer are checked where those are made.
+    """
+    own = defaults()
+    groups = [group for group in _groups() if group != "suite" or spec.get(group) is not None]
+    require_known("option", spec, {*own, *_groups(), "provenance"})
+    for group in groups:
+        if not isinstance(spec.get(group), dict) or (group != "trainer" and "name" not in spec[group]):
+            raise InputError(f"Choose a {group} by its name: one of {', '.join(choices(group))}.")
+    if missing := [key for key in _keys(own) if key not in _keys(spec)]:
+        raise InputError(f"{missing[0]} cannot be left out. A config of your own needs: defaults: [train].")
+    _refuse_others(spec, "constraint", {"spectral_norm"})
+    if "suite" in groups:
+        _refuse_others(spec, "suite", set())
+    calibration = spec["calibration"]
+    if calibration["name"] == "auto":
+        _refuse_others(spec, "calibration", {"mondrian", "law"})
+    given = [key for key, value in calibration.items() if key != "name" and value not in (None, False)]
+    if calibration["name"] == "none" and given:
+        raise InputError(f"calibration=none would ignore calibration.{given[0]}. Leave one of them out.")
+    return spec
+
+
+def names_class(value: Any) -> bool:
+    """Whether a setting has a `_target_` anywhere in it."""
+    if isinstance(value, Mapping):
+        return "_target_" in value or names_class(list(value.values()))
+    return isinstance(value, list) and any(map(names_class, value))
 
 
 def checked(spec: Spec) -> Spec:
@@ -53,6 +95,9 @@ def checked(spec: Spec) -> Spec:
     check_coverage(spec["coverage"])
     if spec["point"] not in (points := ("mean", "median", "mode")):
         raise unknown("point", spec["point"], points)
+    for key in ("method.bend", "calibration.mondrian", "trainer.progress"):
+        if (flag := _at(spec, key)) not in (True, False):
+            raise InputError(f"{key} must be true or false, not {flag!r}.")
     _require(spec, "seed", Integral, 0, 2**32)
     _require(spec, "method.members", Integral, 1, 257)
     for key in ("folds", "threads", "batch_size"):
@@ -76,9 +121,7 @@ def check_coverage(coverage: Any) -> None:
 def _require(
     spec: Spec, key: str, kind: type, low: float, high: float = float("inf"), optional: bool = False
 ) -> None:
-    value: Any = spec
-    for part in key.split("."):
-        value = value[part]
+    value = _at(spec, key)
     fits = isinstance(value, kind)
     if not (optional and value is None) and not (fits and low <= value < high):
         noun = "a whole number" if kind is Integral else "a number"
@@ -86,17 +129,53 @@ def _require(
         raise InputError(f"{key} must be {noun} of at least {low}{limit}, not {value!r}.")
 
 
+def _at(spec: Spec, key: str) -> Any:
+    value: Any = spec
+    for part in key.split("."):
+        value = value[part]
+    return value
+
+
+def _refuse_others(spec: Spec, group: str, also: set[str]) -> None:
+    """Refuse keys that the file of a group's choice lacks, or for a user's choice, that all its files do."""
+    name, names = spec[group]["name"], list(choices(group))
+    files = [CONFIGS / group / f"{each}.yaml" for each in ([name] if name in names else names)]
+    known = {f"{group}.{key}" for key in also.union(*map(_read, files))}
+    require_known(f"option of {group}={name}", (f"{group}.{key}" for key in spec[group]), known)
+
+
+def _refuse_command_settings(spec: Spec) -> None:
+    own = defaults()
+    changed = [key for key in _OF_THE_COMMAND if _at(spec, key) not in (None, _at(own, key))]
+    if spec["trainer"]["logger"] not in (None, own["trainer"]["logger"]):
+        changed.append("trainer.logger")
+    if changed:
+        raise InputError(f"{changed[0]} belongs to the command line: a fit in Python writes no files.")
+
+
+@cache
+def _primary() -> Spec:
+    return _read(CONFIGS / "train.yaml")
+
+
+def _groups() -> dict[str, str | None]:
+    """Each config group's default choice."""
+    entries = [entry for entry in _primary()["defaults"] if entry != "_self_"]
+    return {group: name for entry in entries for group, name in entry.items() if "hydra" not in group}
+
+
 def _read(path: Path) -> Spec:
-    return yaml.load(path.read_text("utf-8"), yaml.CSafeLoader)
+    return yaml.load(path.read_text("utf-8"), _YAML_LOADER)
 
 
 def _assign(spec: Spec, key: str, value: Any) -> None:
-    *parents, last = key.split(".")
+    *parents, last = key.lstrip("+").split(".")
     node: Any = spec
     for part in parents:
         node = node.get(part) if isinstance(node, dict) else None
-    if not isinstance(node, dict) or last not in node:
-        raise unknown("option", key, _keys(spec))
+    if not isinstance(node, dict) or not (last in node or key.startswith("+")):
+        hint = f" Add an argument of Lightning's Trainer as +{key}." if parents == ["trainer"] else ""
+        raise InputError(f"{unknown('option', key, _keys(spec))}{hint}")
     node[last] = value
 
 

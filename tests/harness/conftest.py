@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 
 from torchregress.errors import InputError
 from torchregress.harness import entry
+from torchregress.harness.logs import Log
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,6 +42,32 @@ def untested(table):
     data = [f"dataset.path={table}", "dataset.target=[a,b]", "dataset.features=[u,v]"]
     quick = ["trainer.max_epochs=4", "method.members=2", "trainer.progress=false", "trainer.test_fraction=0"]
     return ["dataset=table", *data, *quick]
+
+
+@pytest.fixture(scope="session")
+def quick(untested):
+    """The overrides of a run with no network."""
+    return [*untested, "method=mse", "backbone=linear"]
+
+
+@pytest.fixture
+def stop_after():
+    """Raise a signal once, after an epoch."""
+
+    @contextmanager
+    def stop_after(stage, epoch, number=signal.SIGTERM):
+        add = Log.add
+
+        def add_then_signal(log, *row):
+            add(log, *row)
+            if row[:2] == (stage, epoch):
+                signal.raise_signal(number)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Log, "add", add_then_signal)
+            yield
+
+    return stop_after
 
 
 @pytest.fixture(scope="session")

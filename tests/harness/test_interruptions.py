@@ -13,17 +13,6 @@ from torchregress.harness.logs import Log
 from torchregress.harness.signals import Interrupted, Signals
 
 
-def signal_after(patch, number, stage, epoch):
-    add = Log.add
-
-    def add_then_signal(log, *row):
-        add(log, *row)
-        if row[:2] == (stage, epoch):
-            signal.raise_signal(number)
-
-    patch.setattr(Log, "add", add_then_signal)
-
-
 @pytest.fixture(autouse=True)
 def foreground():
     """A shell starts its background commands with Ctrl-C ignored."""
@@ -32,12 +21,11 @@ def foreground():
     signal.signal(signal.SIGINT, before)
 
 
-def test_a_run_stopped_in_each_stage_ends_as_an_unbroken_one(unbroken, train, weights, monkeypatch, capsys):
+def test_a_run_stopped_in_each_stage_ends_as_an_unbroken_one(unbroken, train, weights, stop_after, capsys):
     folder, overrides = unbroken
     stops = [(signal.SIGTERM, "trial", 0), (signal.SIGINT, "network", 1), (signal.SIGTERM, "window", 1)]
     for count, (number, stage, epoch) in enumerate(stops):
-        with monkeypatch.context() as patch:
-            signal_after(patch, number, stage, epoch)
+        with stop_after(stage, epoch, number):
             assert train(*(["resume=run"] if count else [*overrides, "output_dir=run"])) == 128 + number
         assert "resume=run" in capsys.readouterr().err
         assert torch.load("run/checkpoint.pt", weights_only=True)["current"]["epoch"] == epoch + 1
@@ -51,11 +39,11 @@ def test_a_run_stopped_in_each_stage_ends_as_an_unbroken_one(unbroken, train, we
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
-def test_random_draws_go_on_where_they_stopped(train, untested, weights, monkeypatch):
-    overrides = ["method=gaussian", "backbone.dropout=0.2", "backbone.frequency=1", *untested]
+@pytest.mark.parametrize("more", [[], ["+trainer.accumulate_grad_batches=3"]])
+def test_random_draws_go_on_where_they_stopped(train, untested, weights, stop_after, more):
+    overrides = ["method=gaussian", "backbone.dropout=0.2", "backbone.frequency=1", *untested, *more]
     assert train(*overrides, "output_dir=whole") is None
-    with monkeypatch.context() as patch:
-        signal_after(patch, signal.SIGTERM, "network", 0)
+    with stop_after("network", 0):
         assert train(*overrides, "output_dir=run") == 143
     assert train("resume=run") is None
     torch.testing.assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
@@ -92,10 +80,9 @@ def test_a_full_disk_leaves_earlier_files_whole(train, untested, monkeypatch):
     assert train("resume=run") is None
 
 
-def test_resuming_needs_the_same_data_and_a_whole_checkpoint(train, untested, table, monkeypatch):
+def test_resuming_needs_the_same_data_and_a_whole_checkpoint(train, untested, table, stop_after):
     shutil.copy(table, "own.csv")
-    with monkeypatch.context() as patch:
-        signal_after(patch, signal.SIGTERM, "network", 0)
+    with stop_after("network", 0):
         assert train("method=gaussian", *untested, "dataset.path=own.csv", "output_dir=run") == 143
     pd.read_csv("own.csv")[::-1].to_csv("own.csv", index=False)
     assert "has changed" in train("resume=run")

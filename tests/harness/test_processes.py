@@ -73,6 +73,9 @@ def take_part(spec=None):
 
 
 def test_every_process_holds_the_threshold_metrics_and_gradients_of_one(unbroken, monkeypatch):
+    # The processes meet in the temporary folder, whatever its name.
+    Path("t é").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(Path("t é").absolute()))
     # The other process imports this module by its name.
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     spec = read_config(unbroken[0])

@@ -9,12 +9,14 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.profilers import Profiler
 from lightning_utilities import apply_to_collection
 
 from torchregress.data.batches import Epochs
 from torchregress.errors import InputError
-from torchregress.harness.folders import CHECKPOINT
+from torchregress.harness.folders import CHECKPOINT, RunFolder
 from torchregress.harness.logs import Log
+from torchregress.harness.objects import build, listed
 from torchregress.harness.signals import SIGNALS
 from torchregress.methods import ranks
 from torchregress.methods.training import Stages
@@ -27,29 +29,44 @@ class SavedStages(Stages):
 
     What lies between the stages is quick and depends only on the seed, so a resumed run repeats it.
     Of several processes only the first has a folder and a log.
+
+    Args:
+        objects: The settings of `trainer` that name classes.
+        root: Where the user's callbacks write by default.
     """
 
-    def __init__(self, spec: Spec, folder: Path | None = None, log: Log | None = None) -> None:
+    def __init__(
+        self, spec: Spec, objects: Spec, root: Path, folder: RunFolder | None = None, log: Log | None = None
+    ) -> None:
         super().__init__(spec)
-        self.path, self.log = folder and folder / CHECKPOINT, log
+        self.objects, self.root, self.folder, self.log = objects, root, folder, log
         state: dict[str, Any] = {"finished": [], "current": None, "log": []}
-        if self.path is not None and self.path.exists():
-            state = read_tensors(self.path, "checkpoint")
+        if folder is not None and folder.owns(CHECKPOINT):
+            state = read_tensors(folder.path / CHECKPOINT, "checkpoint")
         self.state, self.saved_at = ranks.from_first(state), time.monotonic()
         if log is not None:
             log.rows = self.state["log"]
         self.save()
 
     def save(self) -> None:
-        if self.path is not None and self.log is not None:
-            write_tensors(self.path, "checkpoint", self.state)
+        if self.folder is not None and self.log is not None:
+            with self.folder.writing(CHECKPOINT) as draft:
+                write_tensors(draft, "checkpoint", self.state)
             self.log.save()
         self.saved_at = time.monotonic()
 
     @property
     def due(self) -> bool:
         late = time.monotonic() - self.saved_at >= self.settings["checkpoint_seconds"]
-        return self.path is not None and (late or SIGNALS.pending is not None)
+        return self.folder is not None and (late or SIGNALS.pending is not None)
+
+    def extras(self) -> dict[str, Any]:
+        # Each stage has its own callbacks, since one that stopped a stage early would stop the next at once.
+        callbacks = [build(config, Callback) for config in listed(self.objects.get("callbacks"))]
+        own: dict[str, Any] = {"default_root_dir": self.root, "callbacks": callbacks}
+        if "profiler" in self.objects:
+            own["profiler"] = build(self.objects["profiler"], Profiler)
+        return own | super().extras()
 
     def run(
         self, stage: str, module: LightningModule, batches: Epochs, epochs: int, callbacks: list[Callback]
@@ -84,7 +101,9 @@ class _Keeper(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         # After an epoch's last batch its validation is still owed, so the next batch is the place to stop.
-        if index + 1 < trainer.num_training_batches and self.stages.due:
+        # A checkpoint holds no gradients, so it also waits for those that accumulate to make their step.
+        stepped = (index + 1) % trainer.accumulate_grad_batches == 0
+        if index + 1 < trainer.num_training_batches and stepped and self.stages.due:
             # Unlike save_checkpoint, this does not wait for the other processes.
             state = trainer._checkpoint_connector.dump_checkpoint()
             self.stages.state["current"] = _copied(state) | {"served": index + 1}

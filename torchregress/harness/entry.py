@@ -5,43 +5,58 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import env_override
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import ConfigCompositionException, HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchregress.errors import InputError
+from torchregress.harness.arguments import SUITE_SWEEP, Command
 from torchregress.harness.jobs import AGAIN, single, swept
+from torchregress.harness.settings import located, resolved
 from torchregress.harness.signals import SIGNALS, Interrupted
-from torchregress.spec import CONFIGS, compose
+from torchregress.harness.sweeps import sweep_root
+from torchregress.spec import CONFIGS, choices, compose
 
-_MULTIRUN = ("-m", "--multirun")
 _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"}
 
 
 def train(arguments: list[str]) -> None:
     """Run what the command line's overrides describe. Signal n ends it with status 128 + n."""
-    before, keys = sys.argv[1:], {word.partition("=")[0] for word in arguments}
-    if "dataset.path" in keys and not keys & {"dataset", "resume"}:
-        arguments = ["dataset=table", *arguments]
     try:
-        sys.argv[1:] = _arranged(arguments)
         # Without this variable Hydra prints each error itself, with its own advice.
         with SIGNALS.caught(), env_override({"HYDRA_FULL_ERROR": "1"}):
-            job()
+            _start(Command.parse(arguments))
     except (HydraException, OmegaConfBaseException) as error:
         raise _explained(error, arguments) from None
     except Interrupted as stop:
-        cure = getattr(stop, "__notes__", [AGAIN])
-        print(f"Stopped by {signal.Signals(stop.number).name}.", *cure, file=sys.stderr)
+        remedy = getattr(stop, "__notes__", [AGAIN])
+        print(f"Stopped by {signal.Signals(stop.number).name}.", *remedy, file=sys.stderr)
         sys.exit(128 + stop.number)
+
+
+def _start(command: Command) -> None:
+    if not command.implies_table:
+        return _call_hydra(command.for_hydra())
+    if command.has_own_configs:
+        # Those may choose a table, with settings that dataset=table would discard.
+        try:
+            return _call_hydra(command.for_hydra())
+        except ConfigCompositionException as error:
+            if not str(error).startswith("Could not override 'dataset."):
+                raise
+    _call_hydra(command.for_hydra("dataset=table"))
+
+
+def _call_hydra(arguments: list[str]) -> None:
+    before, sys.argv[1:] = sys.argv[1:], arguments
+    try:
+        job()
     finally:
         sys.argv[1:] = before
 
@@ -49,42 +64,32 @@ def train(arguments: list[str]) -> None:
 @hydra.main(config_path=str(CONFIGS), config_name="train", version_base="1.3")
 def job(config: DictConfig) -> float:
     """One run or suite. Returns the metric that `objective` names, for a sweeper to optimise."""
-    # Unresolved, so that a column named ${a} stays text.
-    spec: Any = OmegaConf.to_container(config, resolve=False)
     own: Any = HydraConfig.get()
     overrides: Any = OmegaConf.to_container(own.overrides.task, resolve=False)
     if own.mode is RunMode.MULTIRUN:
-        return swept(spec, overrides, Path(str(spec["output_dir"] or own.sweep.dir)))
-    if spec["output_dir"] is None and own.run.dir != ".":
-        spec["output_dir"] = own.run.dir
+        spec = resolved(config, own)
+        root = sweep_root(own) if spec.get("output_dir") is None else located(spec["output_dir"], own)
+        return swept(spec, overrides, root, _direction(own.sweeper))
     try:
-        return single(spec, overrides, Path(own.sweep.dir) if own.job.name == "sweep" else None)
+        spec = resolved(config, own)
+        if spec.get("output_dir") is None and own.run.dir != ".":
+            spec["output_dir"] = str(located(own.run.dir, own))
+        return single(spec, overrides, located(own.sweep.dir, own) if own.job.name == SUITE_SWEEP else None)
     except InputError as error:
         # Hydra would put a line of its own before any `Exception`.
         sys.exit(f"Error: {error}")
 
 
-def _arranged(arguments: list[str]) -> list[str]:
-    """The arguments for Hydra, whose own files then go where the results do."""
-    # argparse takes overrides only in one unbroken stretch.
-    flags = [word for word in arguments if word in _MULTIRUN]
-    rest = [word for word in arguments if word not in _MULTIRUN]
-    if not flags:
-        # A resumed run has its data set from its folder, so Hydra does not know that it has a path.
-        resuming = any(word.startswith("resume=") for word in rest)
-        return [f"++{word}" if resuming and word.startswith("dataset.path=") else word for word in rest]
-    overrides = OverridesParser.create().parse_overrides(
-        [word for word in rest if re.match(r"[^-].*=", word)]
+def _direction(sweeper: DictConfig) -> str | None:
+    """Which way a sweeper optimises, if it does. Optuna's, Nevergrad's and Ax's each say so differently."""
+    if sweeper["_target_"].endswith(".BasicSweeper"):
+        return None
+    maximises = (
+        "maximize" in str(sweeper.get("direction"))
+        or OmegaConf.select(sweeper, "optim.maximize")
+        or OmegaConf.select(sweeper, "ax_config.experiment.minimize") is False
     )
-    given = {each.key_or_group: each for each in overrides if not each.is_sweep_override()}
-    if "resume" in {each.key_or_group for each in overrides}:
-        raise InputError("A sweep needs no resume=. Run its command again, and it goes on where it stopped.")
-    if "suite" in given and len(given) == len(overrides) and "hydra/sweeper" not in given:
-        # One suite is a sweep already, and launches its own jobs.
-        return ["hydra.job.name=sweep", *rest]
-    if "output_dir" in given and given["output_dir"].value() is not None:
-        rest.insert(0, f"hydra.sweep.dir={given['output_dir'].get_value_element_as_str()}")
-    return ["-m", *rest]
+    return "maximize" if maximises else "minimize"
 
 
 def _explained(error: Exception, arguments: Sequence[str]) -> InputError:
@@ -105,9 +110,11 @@ def _explained(error: Exception, arguments: Sequence[str]) -> InputError:
     try:
         for group, names in groups.items():
             for name in set(names) - {"null"}:
-                compose({group: name})
+                if f"{group}/{name}" in str(error):
+                    compose({group: name})
         if missing := re.match(r"Could not override '([\w.]+)'", str(error)):
-            chosen = {group: names[0] for group, names in groups.items() if names[0] != "null"}
+            chosen = {"dataset": "table"} if any(key == "dataset.path" for key, _ in pairs) else {}
+            chosen |= {group: names[0] for group, names in groups.items() if names[0] in choices(group)}
             with suppress(TypeError, KeyError):
                 compose(chosen | {missing[1]: None})
     except InputError as clearer:

@@ -1,16 +1,13 @@
-"""A run's folder: its name, the claim to it, and its small files."""
+"""A run's folder: the claim to it, the record of what the run wrote there, and its small files."""
 
-import hashlib
 import json
 import math
-import platform
+import os
 import re
-import shlex
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -20,132 +17,193 @@ from filelock import FileLock, Timeout
 
 from torchregress.errors import InputError
 from torchregress.files import atomic
+from torchregress.harness.arguments import for_shell
+from torchregress.harness.provenance import essence, file_digest
 from torchregress.spec import Spec
 
-CONFIG, CHECKPOINT, ERROR = "config.yaml", "checkpoint.pt", "error.txt"
-
-_OURS = (CONFIG, CHECKPOINT, "model.pt", "metrics.json", "results.json", "predictions.csv", "report.html")
-_WORTH_KEEPING = ("model.pt", "results.json", ERROR)
-_HARDWARE = ("accelerator", "devices", "threads")
-_PACKAGES = ("torchregress", "torch", "lightning", "torchmetrics", "zuko", "hydra-core", "numpy", "pandas")
-
-INCIDENTAL = {
-    "": ("output_dir", "resume", "objective", "provenance"),
-    "trainer": (*_HARDWARE, "progress", "logger", "checkpoint_seconds"),
-}
-"""The settings that say where and how a run happens, but not what it computes."""
+CONFIG, CHECKPOINT, ERROR, LOGS = "config.yaml", "checkpoint.pt", "error.txt", "logs.csv"
+MODEL, PREDICTIONS, COEFFICIENTS = "model.pt", "predictions.csv", "coefficients.csv"
+METRICS, RESULTS, REPORT = "metrics.json", "results.json", "report.html"
+LOCK = ".torchregress.lock"
 
 
-def essence(spec: Spec) -> Spec:
-    """A spec without its incidental settings, and with a table's digest in place of its path."""
-    dataset = {key: value for key, value in spec["dataset"].items() if key != "path"}
-    trainer = {key: value for key, value in spec["trainer"].items() if key not in INCIDENTAL["trainer"]}
-    kept = {key: value for key, value in spec.items() if key not in INCIDENTAL[""]} | {"trainer": trainer}
-    return kept | {"dataset": dataset, "data_sha256": spec.get("provenance", {}).get("data_sha256")}
+class NameTaken(InputError):
+    """A name that the run needs belongs to a file that it did not write."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"This run needs the name {path}, but did not write what is there. "
+            "Move that away, or choose another output_dir."
+        )
 
 
-def hardware(spec: Spec) -> Spec:
-    """The incidental settings that one might still want to sweep over and compare."""
-    return {key: spec["trainer"][key] for key in _HARDWARE}
+class RunFolder:
+    """A folder in which a run replaces and deletes only what it wrote itself.
 
+    `provenance.files` in config.yaml holds the SHA-256 of each file that the run wrote. A file is recorded
+    before it is moved into place, and beside the version that it replaces, so the record survives a kill.
+    Half-written files lie in a subfolder that is named by the run's random `provenance.id`.
 
-def provenance(spec: Spec, overrides: Sequence[str]) -> Spec:
-    """What it takes to repeat a run, besides its settings."""
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    record: Spec = {"overrides": list(overrides), "versions": versions}
-    if (path := spec["dataset"].get("path")) is not None and Path(str(path)).is_file():
-        with open(str(path), "rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        record |= {"data_path": str(Path(str(path)).absolute()), "data_sha256": digest}
-    return record
-
-
-def fresh_folder() -> Path:
-    return Path("outputs") / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid4().hex[:4]}"
-
-
-def job_name(spec: Spec) -> str:
-    """A folder name that is the same whenever a sweep asks for the same work on the same data."""
-    version = spec["provenance"]["versions"].get("torchregress")
-    work = essence(spec) | {"version": version, "hardware": hardware(spec)}
-    digest = hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:10]
-    words = (
-        [spec["suite"]["name"]] if spec.get("suite") else [spec[key]["name"] for key in ("method", "dataset")]
-    )
-    return re.sub(r"[^\w-]", "_", "-".join([*words, f"seed{spec['seed']}", digest]))
-
-
-@dataclass
-class Claim:
-    """A folder that this process alone writes to.
-
-    Attributes:
-        continued: Whether an earlier run with the same settings began here.
+    Args:
+        config: The content of config.yaml.
     """
 
-    folder: Path
-    continued: bool
+    def __init__(self, path: Path, config: Spec) -> None:
+        self.path, self.config = path, config
+        record = config["provenance"]
+        self.files: dict[str, list[str]] = record.setdefault("files", {})
+        # It becomes part of a path, and may come from a file.
+        identity = re.sub(r"\W", "_", str(record.setdefault("id", uuid4().hex[:12])))
+        self.scratch, self.jobs = path / f".torchregress-{identity}", path / f"jobs-{identity}"
+
+    @property
+    def finished(self) -> bool:
+        return METRICS in self.files and (self.path / METRICS).exists()
+
+    def owns(self, name: str) -> bool:
+        """Whether the file exists, and is as this run wrote it."""
+        path = self.path / name
+        if name not in self.files or path.is_symlink() or not path.is_file():
+            return False
+        # A checkpoint is often rewritten, and proves to be ours when it is read.
+        return name == CHECKPOINT or file_digest(path) in self.files[name]
+
+    def require_free(self, name: str) -> None:
+        """Refuse a name that something other than this run's own file has."""
+        if os.path.lexists(self.path / name) and not self.owns(name):
+            raise NameTaken(self.path / name)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yield a path at which to write a file, and move that into the folder if the block succeeds."""
+        self.scratch.mkdir(exist_ok=True)
+        draft, path = self.scratch / name, self.path / name
+        yield draft
+        self.require_free(name)
+        versions = (
+            [] if name == CHECKPOINT else [file_digest(each) for each in (path, draft) if each.exists()]
+        )
+        if self.files.get(name) != versions:
+            self.files[name] = versions
+            self.save_config()
+        draft.replace(path)
+
+    def remove(self, name: str) -> None:
+        """Delete a file, if it is this run's."""
+        if self.owns(name):
+            (self.path / name).unlink()
+
+    def save_config(self) -> None:
+        write_text(self.scratch / CONFIG, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+        (self.scratch / CONFIG).replace(self.path / CONFIG)
+
+
+def outputs(spec: Spec) -> list[str]:
+    """The names that a run or suite needs for its results."""
+    if spec.get("suite"):
+        return [RESULTS, REPORT]
+    logs = [] if spec["trainer"]["logger"] is None else [LOGS]
+    return [CHECKPOINT, MODEL, COEFFICIENTS, PREDICTIONS, REPORT, METRICS, *logs]
+
+
+def fresh_name() -> str:
+    """A folder name that sorts by time, and that nothing else has."""
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid4().hex[:4]}"
 
 
 @contextmanager
-def claim(folder: Path, spec: Spec, may_continue: bool) -> Iterator[Claim]:
-    """Lock a folder and write its config. Bad input that stops a new run leaves the folder as it was."""
-    made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+def claim(path: Path, spec: Spec, may_continue: bool) -> Iterator[RunFolder]:
+    """Lock a folder and write its config. Bad input that stops a new run leaves the folder as it was.
+
+    Args:
+        may_continue: Whether to take over from an earlier run with the same settings.
+    """
+    _refuse_inside_table(path, spec)
+    with _locked(path):
+        continued = os.path.lexists(path / CONFIG)
+        folder = RunFolder(path, _earlier(path, spec, may_continue) if continued else _unrecorded(spec))
+        if not folder.finished:
+            for name in outputs(spec):
+                folder.require_free(name)
+        try:
+            if not continued:
+                folder.save_config()
+            folder.remove(ERROR)
+            yield folder
+        except NameTaken as error:
+            # The file appeared while the run worked, and that work is worth keeping.
+            raise InputError(f"{error} Then go on with {resumption(path)}.") from None
+        except InputError:
+            if not continued and folder.files.keys() <= {CHECKPOINT, LOGS} and not folder.jobs.exists():
+                folder.remove(CHECKPOINT)
+                folder.remove(LOGS)
+                (path / CONFIG).unlink(missing_ok=True)
+            raise
+        finally:
+            shutil.rmtree(folder.scratch, ignore_errors=True)
+
+
+def _unrecorded(spec: Spec) -> Spec:
+    record = {key: value for key, value in spec["provenance"].items() if key not in ("files", "id")}
+    return spec | {"provenance": record}
+
+
+def _refuse_inside_table(path: Path, spec: Spec) -> None:
+    table = spec["provenance"].get("data_path")
+    if table is not None and Path(table).is_dir() and path.resolve().is_relative_to(Path(table).resolve()):
+        raise InputError(
+            f"Results in {path} would become part of the table {table}. Choose an output_dir outside it."
+        )
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    made = [parent for parent in (path, *path.parents) if not parent.exists()]
     try:
-        with _locked(folder):
-            if continued := any((folder / name).exists() for name in _OURS):
-                _check_continuation(folder, spec, may_continue)
-                for leftover in [*folder.glob(".*.part"), folder / ERROR]:
-                    leftover.unlink(missing_ok=True)
-            else:
-                write_text(folder / CONFIG, yaml.safe_dump(spec, sort_keys=False, allow_unicode=True))
-            try:
-                yield Claim(folder, continued)
-            except InputError:
-                if not continued and not any((folder / name).exists() for name in _WORTH_KEEPING):
-                    for name in (CONFIG, CHECKPOINT, "logs.csv"):
-                        (folder / name).unlink(missing_ok=True)
-                raise
+        lock = _acquire(path)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (path / LOCK).unlink()
+            lock.release()
     finally:
         with suppress(OSError):
             for empty in made:
                 empty.rmdir()
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock", timeout=0)
+def _acquire(path: Path) -> FileLock:
+    file = path / LOCK
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        path.mkdir(parents=True, exist_ok=True)
+        # The lock that a killed run leaves is an empty file.
+        if file.is_symlink() or (file.exists() and file.stat().st_size):
+            raise NameTaken(file)
+        lock = FileLock(file, timeout=0)
         lock.acquire()
     except Timeout:
-        raise InputError(f"Another run is writing to {folder}. Wait, or choose another output_dir.") from None
+        raise InputError(f"Another run is writing to {path}. Wait, or choose another output_dir.") from None
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from None
+        raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another output_dir.") from None
+    return lock
+
+
+def _earlier(path: Path, spec: Spec, may_continue: bool) -> Spec:
+    """The config of the run that began in a folder, if this run may go on with it."""
     try:
-        yield
-    finally:
-        with suppress(OSError):
-            (folder / ".lock").unlink()
-        lock.release()
-
-
-def _check_continuation(folder: Path, spec: Spec, allowed: bool) -> None:
-    if allowed and (folder / CONFIG).exists() and essence(read_config(folder)) == essence(spec):
-        return
-    unfinished = (folder / CHECKPOINT).exists()
-    cure = f", or continue that run with {resumption(folder)}" if unfinished else ""
-    raise InputError(f"{folder} holds the files of an earlier run. Choose another output_dir{cure}.")
+        config = read_config(path)
+    except InputError:
+        raise NameTaken(path / CONFIG) from None
+    if may_continue and essence(config) == essence(spec):
+        return config
+    remedy = f", or continue that run with {resumption(path)}" if (path / CHECKPOINT).exists() else ""
+    raise InputError(f"{path} holds the files of an earlier run. Choose another output_dir{remedy}.")
 
 
 def resumption(folder: Path) -> str:
     """The override that continues a run, quoted for both Hydra and the shell."""
-    plain = re.fullmatch(r"[\w./-]+", str(folder), re.ASCII) and re.search(r"[a-z/]", str(folder))
-    quoted = str(folder).replace("'", r"\'")
-    return f"resume={folder}" if plain else shlex.quote(f"resume='{quoted}'")
+    return for_shell("resume", folder.as_posix())
 
 
 def read_config(folder: Path) -> Spec:

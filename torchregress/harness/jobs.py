@@ -15,9 +15,13 @@ from typing import Any
 
 from torchregress.errors import InputError
 from torchregress.harness import folders
-from torchregress.harness.resuming import resumed
+from torchregress.harness.arguments import key_of
+from torchregress.harness.objective import objective, objective_name
+from torchregress.harness.provenance import job_name, provenance
+from torchregress.harness.resuming import require_given_again, resumed
+from torchregress.harness.settings import usable
 from torchregress.harness.signals import SIGNALS, Interrupted
-from torchregress.spec import Spec, checked
+from torchregress.spec import Spec
 
 AGAIN = "Run the same command again to go on."
 
@@ -28,11 +32,11 @@ def single(spec: Spec, overrides: Sequence[str], root: Path | None = None) -> fl
     Args:
         root: Where to make a folder named by the settings, in place of a new one.
     """
-    if resuming := spec["resume"] is not None:
-        folder, spec = Path(str(spec["resume"])), resumed(spec, overrides)
+    if resuming := spec.get("resume") is not None:
+        folder, spec = Path(str(spec["resume"])), usable(resumed(spec, overrides))
     else:
         spec = _recorded(spec, overrides)
-        folder = folders.fresh_folder() if root is None else root / folders.job_name(spec)
+        folder = Path("outputs", folders.fresh_name()) if root is None else root / job_name(spec)
         folder = folder if spec["output_dir"] is None else Path(str(spec["output_dir"]))
     if spec["trainer"]["devices"] != 1:
         # Read as torch loads. DDP would warn, from C++, about an option that the user did not choose.
@@ -42,42 +46,53 @@ def single(spec: Spec, overrides: Sequence[str], root: Path | None = None) -> fl
         with _imported("processes").torchrun_group(spec):
             follow()
         return math.nan
-    cure = f"Go on with: torchregress train {folders.resumption(folder)}"
-    with _advising(folder, cure), folders.claim(folder, spec, resuming or bool(spec.get("suite"))):
-        if (folder / "metrics.json").exists():
+    remedy = f"Go on with: torchregress train {folders.resumption(folder)}"
+    may_continue = resuming or bool(spec.get("suite"))
+    with _advising(folder, remedy), folders.claim(folder, spec, may_continue) as claimed:
+        if claimed.finished:
             print(f"The run in {folder} has finished already.")
-        return _objective(spec, _work(spec, folder, in_sweep=False))
+        return objective(spec["objective"], _work(spec, claimed, in_sweep=False))
 
 
-def swept(spec: Spec, overrides: Sequence[str], root: Path) -> float:
-    """A job of a sweep, in a folder named by its settings: skipped if finished, and resumed if begun."""
+def swept(spec: Spec, overrides: Sequence[str], root: Path, direction: str | None = None) -> float:
+    """A job of a sweep, in a folder named by its settings: skipped if finished, and resumed if begun.
+
+    Args:
+        direction: "minimize" or "maximize", if the sweeper optimises.
+    """
     label = " ".join(word for word in overrides if not word.startswith("output_dir="))
     try:
         spec = _recorded(spec, overrides)
+        if spec["resume"] is not None:
+            raise InputError("A sweep resumes its jobs by itself. Leave out resume.")
         if spec["trainer"]["devices"] != 1:
             raise InputError(
                 "trainer=ddp cannot be part of a sweep, whose launcher allots one process to each job. "
                 "Spread the jobs with hydra/launcher=joblib, or run each one without -m."
             )
-        folder = root / folders.job_name(spec)
-        with SIGNALS.caught(), _advising(folder, AGAIN), folders.claim(folder, spec, may_continue=True):
-            verb = "Skipped" if (folder / "metrics.json").exists() else "Finished"
+        folder = root / job_name(spec)
+        with SIGNALS.caught(), _advising(folder, AGAIN), folders.claim(folder, spec, True) as claimed:
+            verb = "Skipped" if claimed.finished else "Finished"
             try:
-                metrics = _work(spec, folder, in_sweep=True)
+                metrics = _work(spec, claimed, in_sweep=True)
             except Exception as error:
-                with suppress(OSError):
-                    folders.write_text(folder / folders.ERROR, account(error))
+                with suppress(OSError, InputError), claimed.writing(folders.ERROR) as draft:
+                    folders.write_text(draft, account(error))
                 raise
+        value = objective(spec["objective"], metrics, direction)
     except Exception as error:
         print(f"{'Failed':<9}{label}: {account(error)}", file=sys.stderr, flush=True)
-        # Hydra runs the other jobs first, and then raises this.
+        # Hydra runs the other jobs first, and then raises this. A cluster's jobs print only to their logs.
         raise InputError(
-            f"Not every job in {root} finished. Running again retries those that failed."
+            f"Not every job in {root} finished. Running again retries those that failed, "
+            f"such as {label}: {account(error).splitlines()[-1]}"
         ) from None
-    shown = [name for name in ("coverage", spec["objective"]) if isinstance(metrics.get(name), Real)]
-    figures = "".join(f"{name} {metrics[name]:.4g}, " for name in dict.fromkeys(shown))
+    names = dict.fromkeys(("coverage", objective_name(spec["objective"], metrics)))
+    figures = "".join(
+        f"{name} {metrics[name]:.4g}, " for name in names if isinstance(metrics.get(name), Real)
+    )
     print(f"{verb:<9}{label}: {figures}in {folder}", flush=True)
-    return _objective(spec, metrics)
+    return value
 
 
 def account(error: Exception) -> str:
@@ -87,18 +102,18 @@ def account(error: Exception) -> str:
 
 
 def _recorded(spec: Spec, overrides: Sequence[str]) -> Spec:
-    seconds = checked(spec)["trainer"]["checkpoint_seconds"]
-    if not isinstance(seconds, Real):
-        raise InputError(f"trainer.checkpoint_seconds must be a number, not {seconds!r}.")
-    return spec | {"provenance": folders.provenance(spec, overrides)}
+    if "provenance" in spec:
+        # A run's config.yaml was given to Hydra as the config.
+        require_given_again(spec["trainer"], {key_of(word) for word in overrides})
+    return usable(spec) | {"provenance": provenance(spec, overrides)}
 
 
-def _work(spec: Spec, folder: Path, in_sweep: bool) -> dict[str, Any]:
+def _work(spec: Spec, folder: folders.RunFolder, in_sweep: bool) -> dict[str, Any]:
     if spec.get("suite"):
         _imported("suites").run_suite(spec, folder, in_sweep)
         return {}
-    if (folder / "metrics.json").exists():
-        return folders.read_json(folder / "metrics.json")
+    if folder.finished:
+        return folders.read_json(folder.path / folders.METRICS)
     return _imported("run").run(spec, folder, brief=in_sweep)
 
 
@@ -117,24 +132,16 @@ def _imported(name: str) -> ModuleType:
         gc.enable()
 
 
-def _objective(spec: Spec, metrics: dict[str, Any]) -> float:
-    if metrics and spec["objective"] not in metrics and spec["objective"] != "log_volume":
-        print(
-            f"This run has no {spec['objective']!r} to return. It has: {', '.join(metrics)}.", file=sys.stderr
-        )
-    return math.nan if (value := metrics.get(spec["objective"])) is None else float(value)
-
-
 @contextmanager
-def _advising(folder: Path, cure: str) -> Iterator[None]:
+def _advising(folder: Path, remedy: str) -> Iterator[None]:
     """Say how to go on after a signal or a failure of the machine."""
     try:
         yield
     except Interrupted as stop:
         if (folder / folders.CONFIG).exists():
-            stop.add_note(cure)
+            stop.add_note(remedy)
         raise
     except OSError as error:
-        kept = f" The files written so far are whole. {cure}" if (folder / folders.CONFIG).exists() else ""
+        kept = f" The files written so far are whole. {remedy}" if (folder / folders.CONFIG).exists() else ""
         where = f" ({error.filename})" if error.filename else ""
         raise InputError(f"The run in {folder} stopped: {error.strerror or error}{where}.{kept}") from None

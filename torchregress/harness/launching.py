@@ -12,6 +12,8 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import OmegaConf
 
+from torchregress.harness.arguments import quoted
+
 
 def launch(work: Callable[[int], None], indices: Sequence[int], scratch: Path) -> None:
     """Call `work` on each index: in this process, or through joblib, submitit or any other Hydra launcher.
@@ -25,8 +27,9 @@ def launch(work: Callable[[int], None], indices: Sequence[int], scratch: Path) -
             work(index)
         return
     overrides: Any = OmegaConf.to_container(own.overrides.hydra, resolve=False)
-    escaped = str(scratch).replace("'", r"\'")
-    config = compose("train", [*overrides, f"hydra.sweep.dir='{escaped}'"], return_hydra_config=True)
+    # The user's own primary config may hold the launcher's settings.
+    overrides += [f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.job.chdir=false"]
+    config = compose(own.job.config_name, overrides, return_hydra_config=True)
     context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
     launcher = Plugins.instance().instantiate_launcher(context, lambda job: work(job.index), config)
     for result in launcher.launch([[f"+index={index}"] for index in indices], initial_job_idx=0):

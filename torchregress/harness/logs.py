@@ -1,16 +1,17 @@
 """What each epoch achieved: in logs.csv, and in any Lightning logger."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from hydra.utils import get_class
 from lightning.pytorch.loggers import Logger
 
 from torchregress.errors import InputError
+from torchregress.harness.folders import LOGS, NameTaken, RunFolder
+from torchregress.harness.objects import build, find_class
 from torchregress.spec import Spec
 from torchregress.tables import write_batches
 
@@ -22,9 +23,10 @@ class Log:
     These rows are kept in the checkpoint, and the file is written whole.
     """
 
-    def __init__(self, path: Path | None, logger: Logger | None = None) -> None:
-        self.path, self.logger = path, logger
+    def __init__(self, folder: RunFolder | None, logger: Logger | None = None) -> None:
+        self.folder, self.logger = folder, logger
         self.rows: list[dict[str, Any]] = []
+        self.written = 0
 
     def add(self, stage: str, epoch: int, figures: Mapping[str, float]) -> None:
         self.send({f"{stage}/{name}": value for name, value in figures.items()})
@@ -38,13 +40,22 @@ class Log:
             }
             self.logger.log_metrics(numbers, step=len(self.rows))
 
-    def save(self) -> None:
-        if self.path is not None and self.rows:
-            write_batches(self.path, [pd.DataFrame(self.rows)])
+    def save(self, last: bool = False) -> None:
+        """Bring the file up to date, unless it is open in a viewer that forbids that, or has been edited."""
+        if self.folder is None or len(self.rows) == self.written:
+            return
+        try:
+            with self.folder.writing(LOGS) as draft:
+                write_batches(draft, [pd.DataFrame(self.rows)])
+        except (PermissionError, NameTaken):
+            if last:
+                print(f"{LOGS} is in use or was changed, so it lacks the last epochs.", file=sys.stderr)
+        else:
+            self.written = len(self.rows)
 
 
 @contextmanager
-def logging_to(folder: Path, spec: Spec) -> Iterator[Log]:
+def logging_to(folder: RunFolder, spec: Spec) -> Iterator[Log]:
     """The log that `trainer.logger` asks for: csv, null, or csv and a logger given by `_target_`."""
     config = spec["trainer"]["logger"]
     logger = None if config in ("csv", None) else _logger(config, folder)
@@ -52,25 +63,18 @@ def logging_to(folder: Path, spec: Spec) -> Iterator[Log]:
     try:
         if logger is not None:
             logger.log_hyperparams(spec)
-        yield Log(None if config is None else folder / "logs.csv", logger)
+        yield Log(None if config is None else folder, logger)
         status = "success"
     finally:
         if logger is not None:
             logger.finalize(status)
 
 
-def _logger(config: Any, folder: Path) -> Logger:
+def _logger(config: Any, folder: RunFolder) -> Logger:
     if not isinstance(config, dict) or "_target_" not in config:
         raise InputError(
             f"trainer.logger must be csv, null, or a Lightning logger's class and arguments, not {config!r}. "
             "For example: 'trainer.logger={_target_: lightning.pytorch.loggers.TensorBoardLogger}'."
         )
-    arguments = {key: value for key, value in config.items() if key != "_target_"}
-    try:
-        kind = get_class(config["_target_"])
-        if not issubclass(kind, Logger):
-            raise TypeError("it is not a Lightning logger")
-        own = {"save_dir": str(folder)} if "save_dir" in inspect.signature(kind).parameters else {}
-        return kind(**own | arguments)
-    except (ImportError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot make the logger {config['_target_']}: {error}") from None
+    takes_folder = "save_dir" in inspect.signature(find_class(config["_target_"])).parameters
+    return build(config, Logger, **({"save_dir": str(folder.path)} if takes_folder else {}))

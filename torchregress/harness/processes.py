@@ -42,7 +42,7 @@ def leading(spec: Spec, follow: Callable[[], None]) -> Iterator[None]:
             os.environ.setdefault(variable, socket.if_nameindex()[0][1])
     context, others = multiprocessing.get_context("spawn"), []
     with TemporaryDirectory() as scratch:
-        meeting = (Path(scratch) / "store").as_uri()
+        meeting = str(Path(scratch) / "store")
         try:
             for rank in range(1, devices):
                 ready, sender = context.Pipe(duplex=False)
@@ -52,7 +52,7 @@ def leading(spec: Spec, follow: Callable[[], None]) -> Iterator[None]:
                 others.append((process, ready))
             for _, ready in others:
                 ready.recv()
-            dist.init_process_group(backend, meeting, rank=0, world_size=devices)
+            _meet(backend, meeting, 0, devices)
             yield
         except (EOFError, RuntimeError):
             for process, _ in others:
@@ -89,6 +89,11 @@ def _backend(spec: Spec) -> str:
     return "gloo" if accelerator(spec["trainer"]) == "cpu" else "cpu:gloo,cuda:nccl"
 
 
+def _meet(backend: str, path: str, rank: int, size: int) -> None:
+    # Given a file:// address instead, torch would not decode the spaces and accents in it.
+    dist.init_process_group(backend, store=dist.FileStore(path, size), rank=rank, world_size=size)
+
+
 def _follow(
     follow: Callable[[], None], ready: Connection, backend: str, meeting: str, rank: int, size: int
 ) -> None:
@@ -97,7 +102,7 @@ def _follow(
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     ready.send(None)
-    dist.init_process_group(backend, meeting, rank=rank, world_size=size)
+    _meet(backend, meeting, rank, size)
     # The first process meets the same bad input, and reports it.
     with suppress(InputError):
         follow()

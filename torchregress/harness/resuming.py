@@ -1,12 +1,14 @@
 """`resume=FOLDER`: the settings of an earlier run, with which it goes on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from torchregress.errors import InputError
-from torchregress.harness.folders import INCIDENTAL, provenance, read_config
-from torchregress.spec import Spec, checked
+from torchregress.harness.arguments import key_of
+from torchregress.harness.folders import read_config
+from torchregress.harness.provenance import INCIDENTAL, data_digest
+from torchregress.spec import Spec, names_class
 
 _FREE = {"resume", "objective", "dataset.path", *(f"trainer.{key}" for key in INCIDENTAL["trainer"])}
 
@@ -17,7 +19,7 @@ def resumed(given: Spec, overrides: Sequence[str]) -> Spec:
     spec = read_config(folder)
     record, keys = spec["provenance"], set()
     for override in overrides:
-        key = override.partition("=")[0].lstrip("+~")
+        key = key_of(override)
         if key == "trainer":
             keys |= {"trainer.devices"}
         elif free := next((name for name in _FREE if f"{key}.".startswith(f"{name}.")), None):
@@ -26,22 +28,34 @@ def resumed(given: Spec, overrides: Sequence[str]) -> Spec:
             raise InputError(
                 f"A resumed run keeps its settings, so it cannot take {override}. Drop it, or start anew."
             )
-    if isinstance(spec["trainer"]["logger"], dict) and "trainer.logger" not in keys:
-        raise InputError(
-            "This run had its own logger, and no class is ever imported on the word of a saved file. "
-            "Give trainer.logger again, or trainer.logger=csv."
-        )
-    if "data_path" in record and not Path(str(spec["dataset"]["path"])).is_file():
+    # What the user's own configs say again is not taken from the saved file either.
+    repeated = {
+        f"trainer.{key}" for key, value in spec["trainer"].items() if given["trainer"].get(key) == value
+    }
+    require_given_again(spec["trainer"], keys | repeated)
+    if "data_path" in record and not Path(str(spec["dataset"]["path"])).exists():
         spec["dataset"]["path"] = record["data_path"]
     for group, _, key in (name.rpartition(".") for name in keys):
         (spec[group] if group else spec)[key] = (given[group] if group else given)[key]
-    if provenance(spec, ()).get("data_sha256") != record.get("data_sha256"):
+    if data_digest(spec) != record.get("data_sha256"):
         # On other rows the split would differ, and rows that trained could then calibrate.
         raise InputError(
             f"{spec['dataset']['path']} is missing or has changed since the run began. "
             "Give the original file as dataset.path, or start anew."
         )
-    return checked(spec)
+    if "data_path" in record:
+        record["data_path"] = str(Path(str(spec["dataset"]["path"])).absolute())
+    return spec
+
+
+def require_given_again(saved: Spec, given: Collection[str]) -> None:
+    """Refuse the saved settings of `trainer` that name a class, unless their dotted keys are `given`."""
+    for key, value in saved.items():
+        if names_class(value) and f"trainer.{key}" not in given:
+            raise InputError(
+                f"This run had its own {key}, and no class is ever imported on the word of a saved file. "
+                f"Give trainer.{key} again{', or trainer.logger=csv' if key == 'logger' else ''}."
+            )
 
 
 def _setting(spec: Any, key: str) -> Any:

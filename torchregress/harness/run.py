@@ -10,14 +10,17 @@ import pandas as pd
 from torchregress.commands import prediction_table
 from torchregress.data import RegressionDataModule
 from torchregress.errors import InputError
+from torchregress.harness import folders
 from torchregress.harness.checkpoints import SavedStages
-from torchregress.harness.folders import CHECKPOINT, write_json
+from torchregress.harness.folders import RunFolder, write_json
 from torchregress.harness.logs import Log, logging_to
+from torchregress.harness.objects import without_objects
 from torchregress.harness.processes import leading
 from torchregress.harness.sources import open_rows
 from torchregress.harness.summary import summary
 from torchregress.methods import Fit, ranks
 from torchregress.methods.fitting import fit, reproducible
+from torchregress.methods.options import extra_keys
 from torchregress.model import Model
 from torchregress.report import report_model
 from torchregress.spec import Spec
@@ -28,7 +31,7 @@ _COLUMNS_SHOWN = 40
 _ROWS_AT_ONCE = 20_000
 
 
-def run(spec: Spec, folder: Path, brief: bool = False) -> dict[str, Any]:
+def run(spec: Spec, folder: RunFolder, brief: bool = False) -> dict[str, Any]:
     """Fill a claimed folder, going on from its checkpoint if it has one, and return the metrics.
 
     Args:
@@ -36,42 +39,51 @@ def run(spec: Spec, folder: Path, brief: bool = False) -> dict[str, Any]:
     """
     with logging_to(folder, spec) as log:
         with leading(spec, follow):
-            ranks.from_first((spec, folder))
-            fitted, notes = _fit(spec, folder, log, brief)
-            save_model(fitted.model, folder / "model.pt")
+            ranks.from_first((spec, folder.path))
+            fitted, notes = _fit(spec, folder.path, brief, folder, log)
+            with folder.writing(folders.MODEL) as draft:
+                save_model(fitted.model, draft)
             predictions = _predictions(fitted)
         model, test = fitted.model, fitted.data.test
         _write_coefficients(model, folder, brief)
         command = ["torchregress", "train", *spec["provenance"]["overrides"]]
         metrics, findings = {"n_calibration": len(fitted.data.calibration), "n_test": 0}, None
         if len(test):
-            write_batches(folder / "predictions.csv", predictions)
-            with reproducible(spec):
-                metrics, findings = report_model(folder / "report.html", model, test, command, notes)
+            with folder.writing(folders.PREDICTIONS) as draft:
+                write_batches(draft, predictions)
+            with reproducible(spec), folder.writing(folders.REPORT) as draft:
+                metrics, findings = report_model(draft, model, test, command, notes)
         metrics = fitted.facts | metrics | {"n_train": fitted.data.n_training}
         log.send(metrics)
+        log.save(last=True)
     # Written last, so that it marks a finished run.
-    write_json(folder / "metrics.json", metrics)
-    (folder / CHECKPOINT).unlink()
+    with folder.writing(folders.METRICS) as draft:
+        write_json(draft, metrics)
+    folder.remove(folders.CHECKPOINT)
     if not brief:
-        print(f"\n{summary(metrics, findings, command)}\n{'Results':<11}{folder}")
+        print(f"\n{summary(metrics, findings, command)}\n{'Results':<11}{folder.path}")
     return metrics
 
 
 def follow() -> None:
     """The part of a run that falls to each process but the first."""
-    spec, folder = ranks.from_first((Spec(), Path()))
-    _predictions(_fit(spec, folder, None, brief=True)[0])
+    spec, path = ranks.from_first((Spec(), Path()))
+    _predictions(_fit(spec, path, brief=True)[0])
 
 
-def _fit(spec: Spec, folder: Path, log: Log | None, brief: bool) -> tuple[Fit, list[str]]:
+def _fit(
+    spec: Spec, path: Path, brief: bool, folder: RunFolder | None = None, log: Log | None = None
+) -> tuple[Fit, list[str]]:
+    plain = without_objects(spec["trainer"])
+    objects = {key: value for key, value in spec["trainer"].items() if key not in plain}
     settings = {key: value for key, value in spec.items() if key != "provenance"}
-    settings["trainer"] = spec["trainer"] | {"progress": spec["trainer"]["progress"] and not brief}
-    stages = SavedStages(settings, folder if log else None, log)
+    settings["trainer"] = plain | {"progress": plain["progress"] and not brief}
+    stages = SavedStages(settings, objects, path, folder, log)
+    stages.check(extra_keys(spec["trainer"]))
     rows, rest = open_rows(spec)
-    if rest is not None and folder.is_dir():
+    if rest is not None and path.is_dir():
         # The system's temporary folder is often small, or itself in memory.
-        rest.scratch = folder
+        rest.scratch = path
     started = time.perf_counter()
     with reproducible(spec):
         data = RegressionDataModule(rows, settings, rest)
@@ -80,6 +92,7 @@ def _fit(spec: Spec, folder: Path, log: Log | None, brief: bool) -> tuple[Fit, l
     if not brief:
         print(*_readings(data), *notes, sep="\n", flush=True)
     fitted = fit(settings, data, stages)
+    stages.refuse_idle(extra_keys(spec["trainer"]))
     fitted.facts["fit_seconds"] = time.perf_counter() - started
     return fitted, notes
 
@@ -104,13 +117,14 @@ def _predictions(fitted: Fit) -> list[pd.DataFrame]:
     return [frame for each in ranks.from_all(frames) for frame in each]
 
 
-def _write_coefficients(model: Model, folder: Path, brief: bool) -> None:
+def _write_coefficients(model: Model, folder: RunFolder, brief: bool) -> None:
     try:
         table = model.coefficients()
     except InputError:
         # Only a linear model of the targets has any.
         return
-    write_batches(folder / "coefficients.csv", [table.rename_axis("(term)").reset_index()])
+    with folder.writing(folders.COEFFICIENTS) as draft:
+        write_batches(draft, [table.rename_axis("(term)").reset_index()])
     if not brief:
         title = "Coefficients, on the scale of log y" if model.loss.log_link else "Coefficients"
         print(f"\n{title}", table.to_string(), sep="\n")

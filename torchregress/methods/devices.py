@@ -8,6 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from torchregress.errors import InputError, unknown
 from torchregress.methods import ranks
+from torchregress.methods.options import lightning_options
 from torchregress.spec import Spec
 
 _ACCELERATORS = ("cpu", "gpu", "cuda", "auto")
@@ -39,7 +40,8 @@ def accelerator(settings: Spec) -> str:
 
 
 def placement(settings: Spec) -> dict[str, Any]:
-    """The arguments of `Trainer` that say where it trains."""
+    """The arguments of `Trainer` that say where it trains. Every fit begins by asking for them."""
+    lightning_options(settings)
     devices = settings["devices"]
     arguments = {"accelerator": accelerator(settings), "devices": devices, "precision": settings["precision"]}
     if not shared(settings):

@@ -5,17 +5,20 @@ import signal
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
 from torchregress.data.batches import Epochs, Feed
+from torchregress.errors import InputError
 from torchregress.methods.devices import placement
+from torchregress.methods.options import lightning_options
 from torchregress.spec import Spec
 
 Train = Callable[[str, LightningModule, Epochs, int, list[Callback]], None]
@@ -47,20 +50,43 @@ class Stages:
     ) -> None:
         self.fit(self.trainer(stage, epochs, callbacks), module, batches)
 
+    def extras(self) -> dict[str, Any]:
+        """The user's own arguments for the Trainer of one stage."""
+        return lightning_options(self.settings)
+
+    def check(self, keys: Sequence[str]) -> None:
+        """Refuse now, and not after the data is read, any added keys that Lightning cannot take."""
+        if keys:
+            with _quiet():
+                self.trainer("check", 1, [])
+
+    def refuse_idle(self, keys: Sequence[str]) -> None:
+        """After a fit, refuse added keys if it had no stage to use them."""
+        if keys and not self.count:
+            raise InputError(
+                f"trainer.{keys[0]} would be ignored, since this fit ends with its linear start and runs no "
+                "Trainer. Leave it out, or train a network."
+            )
+
     def trainer(self, stage: str, epochs: int, callbacks: list[Callback]) -> Trainer:
         own: list[Callback] = [_InStep(f"{self.seed} {self.count}")]
         own += [_Bar(stage)] if self.settings["progress"] else []
-        trainer = Trainer(
-            max_epochs=epochs,
-            callbacks=[*callbacks, *own],
-            enable_progress_bar=False,
-            limit_val_batches=0,
-            logger=False,
-            enable_model_summary=False,
-            use_distributed_sampler=False,
-            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
-            **placement(self.settings),
-        )
+        extras, where = self.extras(), placement(self.settings)
+        callbacks = [*callbacks, *own, *extras.pop("callbacks", [])]
+        try:
+            trainer = Trainer(
+                max_epochs=epochs,
+                callbacks=callbacks,
+                enable_progress_bar=False,
+                limit_val_batches=0,
+                logger=False,
+                enable_model_summary=False,
+                use_distributed_sampler=False,
+                enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+                **where | extras,
+            )
+        except (MisconfigurationException, TypeError, ValueError) as error:
+            raise _refused(error) from error
         # Lightning has no option for this. Its handler would turn SIGTERM into an exit with status 0.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         # Under DDP it would also ask after that handler in every step, and so wait for the GPU.
@@ -73,7 +99,14 @@ class Stages:
         device = trainer.strategy.root_device
         feed = Feed(batches.to(device), trainer.global_rank, trainer.world_size, skip)
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _interruptible():
-            trainer.fit(module, feed, **options)
+            try:
+                trainer.fit(module, feed, **options)
+            except MisconfigurationException as error:
+                raise _refused(error) from error
+
+
+def _refused(error: Exception) -> InputError:
+    return InputError(f"Lightning cannot use the settings added to trainer: {error}")
 
 
 class _InStep(Callback):
@@ -82,8 +115,11 @@ class _InStep(Callback):
     def __init__(self, key: str) -> None:
         self.seed = zlib.crc32(key.encode())
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        seed = self.seed + trainer.global_step * trainer.world_size + trainer.global_rank
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        # Batches that accumulate into one step each need their own noise.
+        every = trainer.accumulate_grad_batches
+        count = trainer.global_step * every + index % every
+        seed = self.seed + count * trainer.world_size + trainer.global_rank
         torch.default_generator.manual_seed(seed)
         if module.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -112,8 +148,8 @@ class _Bar(Callback):
             leave=not sys.stderr.isatty(),
         )
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.bar.update()
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        self.bar.update(trainer.global_step - self.bar.n)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
@@ -143,11 +179,13 @@ def _interruptible() -> Iterator[None]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Lightning's notes on devices and loaders are about choices that the user did not make."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    # A profiler's summary is asked for.
+    wanted = {"pytorch": logging.WARNING, "fabric": logging.WARNING, "pytorch.profilers": logging.INFO}
+    loggers = [logging.getLogger(f"lightning.{name}") for name in wanted]
     levels = [logger.level for logger in loggers]
     try:
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
+        for logger, level in zip(loggers, wanted.values(), strict=True):
+            logger.setLevel(level)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"lightning\.")
             yield

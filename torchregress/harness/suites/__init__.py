@@ -12,18 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from torchregress.errors import InputError
-from torchregress.harness.comparison import present
-from torchregress.harness.folders import read_json, write_json
+from torchregress.harness.comparison import present, shown, suite_name
+from torchregress.harness.folders import REPORT, RESULTS, RunFolder, read_json, write_json
 from torchregress.harness.jobs import account
 from torchregress.harness.launching import launch
+from torchregress.harness.provenance import code_digest
 from torchregress.methods.devices import accelerator, shared
 from torchregress.methods.fitting import reproducible
+from torchregress.methods.options import lightning_options
+from torchregress.report import write_suite_report
 from torchregress.spec import Spec, compose
 
 
-def run_suite(spec: Spec, folder: Path, in_sweep: bool = False) -> None:
+def run_suite(spec: Spec, folder: RunFolder, in_sweep: bool = False) -> None:
     """Run the jobs that have no results in `folder` yet, then write results.json and report.html."""
     accelerator(spec["trainer"])
+    lightning_options(spec["trainer"])
     if shared(spec["trainer"]):
         raise InputError(
             "A suite is many small fits, which trainer=ddp would only slow down. "
@@ -31,7 +35,9 @@ def run_suite(spec: Spec, folder: Path, in_sweep: bool = False) -> None:
         )
     suite = _module(spec)
     jobs = suite.jobs(spec)
-    paths = [folder / "jobs" / f"{index}.json" for index in range(len(jobs))]
+    # What other code computed is not reused.
+    code = code_digest(spec)[:10]
+    paths = [folder.jobs / f"{index}-{code}.json" for index in range(len(jobs))]
     waiting = [index for index, path in enumerate(paths) if not path.exists()]
     if len(waiting) < len(jobs):
         print(f"Skipped {len(jobs) - len(waiting)} of {len(jobs)} jobs, which had finished.")
@@ -40,23 +46,33 @@ def run_suite(spec: Spec, folder: Path, in_sweep: bool = False) -> None:
         for index in waiting:
             work(index)
     else:
-        launch(work, waiting, folder)
+        launch(work, waiting, folder.jobs)
     if results := [row for path in paths if path.exists() for row in read_json(path)]:
-        write_json(folder / "results.json", results)
-        columns = getattr(suite, "COLUMNS", None)
-        present(folder / "report.html", results, suite.KEYS, columns, spec["suite"]["name"], suite.__doc__)
+        with folder.writing(RESULTS) as draft:
+            write_json(draft, results)
+        columns, notes = shown(results, getattr(suite, "COLUMNS", None)), " ".join(suite.__doc__.split())
+        with folder.writing(REPORT) as draft:
+            write_suite_report(draft, results, suite.KEYS, columns, spec["suite"]["name"], notes)
+        present(results, suite.KEYS, columns)
+        print(f"The table and its plot are in {folder.path / REPORT}")
     if failed := sum(not path.exists() for path in paths):
-        raise InputError(f"{failed} of {len(jobs)} jobs failed. Any others have their results in {folder}.")
+        raise InputError(
+            f"{failed} of {len(jobs)} jobs failed. Any others have their results in {folder.path}."
+        )
 
 
 def variant(spec: Spec, options: Spec) -> Spec:
     """A job's spec: its own `options`, over the coverage and trainer settings of the suite's run."""
-    trainer = {f"trainer.{key}": value for key, value in spec["trainer"].items()}
-    return compose(trainer | {"trainer.progress": False, "coverage": spec["coverage"]} | options)
+    return compose(trainer_options(spec) | {"coverage": spec["coverage"]} | options)
+
+
+def trainer_options(spec: Spec) -> Spec:
+    """The trainer settings of a suite's run, as options for each of its fits."""
+    return {f"+trainer.{key}": value for key, value in (spec["trainer"] | {"progress": False}).items()}
 
 
 def _module(spec: Spec) -> Any:
-    return import_module(f"{__name__}.{spec['suite']['name']}")
+    return import_module(f"{__name__}.{suite_name(spec)}")
 
 
 def _run_job(spec: Spec, jobs: list[Spec], paths: list[Path], index: int) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchregress.errors import require_known
+from torchregress.errors import InputError, require_known
+from torchregress.harness.suites import trainer_options
 from torchregress.inference import Posterior, PosteriorEstimator
 from torchregress.metrics import sbc_uniformity_pvalue, simulation_based_calibration_ranks, tarp_coverage
 from torchregress.posteriors import pseudo_experiments
 from torchregress.posteriors.pseudo_experiments import HIGH, LOW
-from torchregress.spec import Spec
+from torchregress.spec import Spec, compose
 
 KEYS = ("Method",)
 
@@ -31,6 +32,13 @@ _NEAR = 0.15
 
 def jobs(spec: Spec) -> list[Spec]:
     require_known("method", spec["suite"]["methods"], _METHODS)
+    default = compose({})
+    fractions = {each["trainer"]["test_fraction"] for each in (spec, default)}
+    if spec["coverage"] != default["coverage"] or len(fractions) > 1:
+        raise InputError(
+            "This suite makes no regions and draws suite.n_test cases of its own, so it would ignore "
+            "coverage and trainer.test_fraction. Leave them out."
+        )
     return [
         {"Method": name, "seed": seed} for name in spec["suite"]["methods"] for seed in spec["suite"]["seeds"]
     ]
@@ -68,8 +76,8 @@ def train(spec: Spec, job: Spec) -> PosteriorEstimator:
         own |= {key: suite[key] for key in ("n_negatives", "context_dim")} | {
             "hidden_dims": 2 * [suite["hidden"]]
         }
-    options = {f"trainer.{key}": value for key, value in spec["trainer"].items()}
-    options |= {"trainer.progress": False, "trainer.test_fraction": 0, "backbone.width": suite["hidden"]}
+    options = trainer_options(spec)
+    options |= {"trainer.test_fraction": 0, "backbone.width": suite["hidden"]}
     options |= {f"method.{key}": value for key, value in own.items()} | (
         {"method": density} if density else {}
     )
