@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributions import Dirichlet, Exponential, Normal, Uniform
 
+from torchregress import Regressor
 from torchregress.inference import PosteriorEstimator
 from torchregress.posteriors.priors import Prior
 
@@ -91,3 +92,12 @@ def test_every_method_flags_far_observations_and_few_others(method):
     ).all()
     # With so long a tail, a few in a thousand do lie well beyond a thousand simulations.
     assert fitted.far_outside(simulate(BOX.sample((2000,)))).sum() < 10
+
+
+@pytest.mark.parametrize("method", ["neural_ratio", "contrastive_flow"])
+def test_as_regression_methods_an_absurd_target_has_no_density(method):
+    theta = torch.randn(200, 2)
+    x = (theta + torch.randn(200, 2)).numpy()
+    model = Regressor(method, options=BRIEF | {"calibration": "none"}).fit(x, theta.numpy())
+    log_prob = model.predict_distribution(x[:2]).log_prob(torch.tensor([[1e30, -1e30], [0.0, 0.0]]))
+    assert log_prob[0] == -torch.inf and log_prob[1].isfinite()

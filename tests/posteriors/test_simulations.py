@@ -86,11 +86,11 @@ def test_nle_does_not_collapse_on_counts():
     [
         ("npe", {"coverage": 0.5}, "'coverage' has no use"),
         ("npe", {"point": "median"}, "no use"),
-        ("npe", {"output_dir": "run"}, "no use"),
+        ("npe", {"output_dir": "run"}, "output_dir"),
         ("npe", {"dataset": "synthetic_censored"}, "no use"),
         ("npe", {"constraint": "non_negative"}, "no use"),
         ("npe", {"trainer.test_fraction": 0.2}, "no use"),
-        ("nle", {"trainer.checkpoint_seconds": 60}, "no use"),
+        ("nle", {"+trainer.rows_in_memory": 60}, "no use"),
         ("nle", {"calibration": "auto"}, "no use"),
         ("nre", {"calibration": "pit"}, "no use"),
         ("npe", {"method": "mse"}, "needs a density"),

@@ -114,7 +114,9 @@ class RatioLaw(Law):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self.broadcast(value).to(self.outputs)
-        return (self._unnormalised(value) - self.log_normaliser).masked_fill(value.isinf().any(-1), -math.inf)
+        log_prob = self._unnormalised(value) - self.log_normaliser
+        # Far from the training targets, the squares in a score overflow.
+        return log_prob.where(log_prob.isfinite() | value.isnan().any(-1), -math.inf)
 
     def points(self, count: int) -> Tensor:
         levels = (torch.arange(count).to(self.outputs) + 0.5) / count
@@ -160,7 +162,7 @@ def resample(values: Tensor, log_weights: Tensor, levels: Tensor) -> Tensor:
 
     Levels are (k,) or (n, k), and the result is (k, n, d).
     """
-    cumulative = log_weights.T.double().softmax(-1).cumsum(-1)
+    cumulative = log_weights.T.softmax(-1, torch.promote_types(log_weights.dtype, torch.float32)).cumsum(-1)
     levels = levels.to(cumulative).expand(len(cumulative), -1) * cumulative[:, -1:]
     chosen = torch.searchsorted(cumulative, levels.contiguous(), right=True).clamp(max=len(values) - 1)
     return values.take_along_dim(chosen.T[..., None], 0)

@@ -126,8 +126,7 @@ class PosteriorEstimator:
                 [prior, Prior(self.prior, stretch=True)], vectors, theta, options
             )
         if self.method == "nle":
-            ties = {"method.bend": training.has_ties(vectors)}
-            fit = training.fit_simulations(prior.encode(theta), vectors, ties | options)
+            fit = training.fit_simulations(prior.encode(theta), vectors, options, training.has_ties(vectors))
         else:
             fit = training.fit_simulations(vectors, prior.encode(theta), options)
         fit.model.spec["data"]["posterior"] = True

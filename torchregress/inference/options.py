@@ -4,23 +4,31 @@ from torchregress.errors import InputError
 from torchregress.model.parts import build_loss, has_law
 from torchregress.spec import Spec, compose
 
-BASE = {"calibration": "none", "trainer.test_fraction": 0, "trainer.progress": False, "method.bend": False}
-SMOOTH = {"frequency": 0.3, "dropout": 0.0}
-"""Simulators are smooth, so the trial that chooses these settings for tables is not worth its time."""
+DEFAULTS = {
+    "calibration": "none",
+    "trainer.test_fraction": 0,
+    "trainer.progress": False,
+    # The prior sets the parameters' scale, and is continuous.
+    "method.bend": False,
+    "method.point_masses": False,
+    # Simulators are smooth, so the trial that chooses these settings for tables is not worth its time.
+    "backbone.frequency": 0.3,
+    "backbone.dropout": 0.0,
+}
+FOR_TIES = {"method.bend": True, "method.point_masses": True}
+"""For a density of simulations that many rows share, such as counts, on which a plain one would collapse."""
 
-_UNUSED = (
-    "method.region",
-    "trainer.test_fraction",
-    "trainer.logger",
-    "trainer.checkpoint_seconds",
-    "trainer.rows_in_memory",
-)
+_UNUSED = ("method.region", "trainer.test_fraction", "trainer.rows_in_memory")
 
 
-def with_defaults(options: Spec) -> Spec:
-    """The options, on top of the defaults that suit simulations."""
-    backbone = compose({key: options[key] for key in options.keys() & {"backbone"}})["backbone"]
-    return BASE | {f"backbone.{key}": value for key, value in SMOOTH.items() if key in backbone} | options
+def with_defaults(options: Spec, ties: bool = False) -> Spec:
+    """The options, after those defaults for simulations that the chosen method and backbone take."""
+    spec = compose({key: options[key] for key in options.keys() & {"method", "backbone"}})
+    # A method with a family of its own, such as the Gaussian, stays what was asked for.
+    flexible = any(spec["method"].get(key.removeprefix("method.")) for key in FOR_TIES)
+    defaults = DEFAULTS | (FOR_TIES if ties and flexible else {})
+    known = {*spec, *(f"{group}.{key}" for group in ("method", "backbone", "trainer") for key in spec[group])}
+    return {key: value for key, value in defaults.items() if key in known and key not in options} | options
 
 
 def check_options(method: str, options: Spec, embedded: bool) -> None:
@@ -32,14 +40,14 @@ def check_options(method: str, options: Spec, embedded: bool) -> None:
         used.add("constraint")
     if spec["calibration"]["name"] == "none" or (method in ("npe", "nle") and spec["calibration"].get("law")):
         used.add("calibration")
-    for key, value in options.items():
-        group, _, name = key.partition(".")
-        if group in used and key not in _UNUSED:
+    for key in options:
+        group, _, name = key.lstrip("+").partition(".")
+        if group in used and f"{group}.{name}" not in _UNUSED:
             continue
-        usual = default[group].get(name) if name else default[group]
+        value, usual = ((each[group] or {}).get(name) if name else each[group] for each in (spec, default))
         if value is not None and value != usual:
             raise InputError(f"The option {key!r} has no use in PosteriorEstimator's {method}. Leave it out.")
-    if embedded and options.get("trainer.folds", 1) != 1:
+    if embedded and "trainer.folds" in options and spec["trainer"]["folds"] != 1:
         raise InputError(
             "With an embedding, all members validate on the rows that it held out. Leave out 'trainer.folds'."
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchregress.backbones import MLP
 from torchregress.data import Batches, RegressionDataModule
 from torchregress.data.batches import take
-from torchregress.inference.options import BASE, with_defaults
+from torchregress.inference.options import FOR_TIES, with_defaults
 from torchregress.losses import Loss
 from torchregress.methods import BestWeights, Fit, RegressionModule, fit
 from torchregress.methods.fitting import reproducible
@@ -42,15 +42,15 @@ class Audition(Stages):
         super().__call__(stage, module, batches, math.ceil(epochs / 6), callbacks)
 
 
-def fit_simulations(features: Tensor, targets: Tensor, options: Spec) -> Fit:
+def fit_simulations(features: Tensor, targets: Tensor, options: Spec, ties: bool = False) -> Fit:
     """Fit the method that `options` names, or else the density that validation prefers."""
-    rows, options = Rows.from_arrays(features, targets), with_defaults(options)
-    own = {key for key in options if key.partition(".")[0] == "method"} - {"method.members", "method.bend"}
+    rows, options = Rows.from_arrays(features, targets), with_defaults(options, ties)
+    own = {key for key in options if key.partition(".")[0] == "method"} - {"method.members", *FOR_TIES}
     return fit(compose(({} if own else choose_density(rows, options)) | options), rows)
 
 
 def has_ties(values: Tensor) -> bool:
-    """Whether many rows share a value in some column, as counts do. A plain density would collapse on it."""
+    """Whether many rows share a value in some column, as counts do."""
     most = (values == values.mode(0).values).sum(0).max()
     return bool(most >= max(TIED_ROWS, TIED_PROPORTION * len(values)))
 
@@ -83,7 +83,11 @@ def choose_coordinates(priors: Sequence[Prior], features: Tensor, theta: Tensor,
 
 
 def _general(options: Spec) -> Spec:
-    return {key: value for key, value in options.items() if key == "seed" or key.startswith("trainer.")}
+    return {
+        key: value
+        for key, value in options.items()
+        if key == "seed" or key.lstrip("+").startswith("trainer.")
+    }
 
 
 def choose_density(rows: Rows, options: Spec) -> Spec:
@@ -105,7 +109,7 @@ def train_embedding(embedding: nn.Module, x: Tensor, theta: Tensor, options: Spe
 
     It holds out the rows on which the later fit validates, which would otherwise look too easy.
     """
-    spec = compose(BASE | _general(options) | {"method": "flow", "method.members": 1})
+    spec = compose(with_defaults(_general(options) | {"method": "flow", "method.members": 1}))
     with reproducible(spec):
         data, d = RegressionDataModule(Rows.from_arrays(theta, theta), spec), theta.shape[1]
         rows = {"x": x[data.split.train], "y": data.seen["y"], "share": torch.ones(len(data.split.train), 1)}

@@ -83,7 +83,7 @@ class Posterior(Distribution):
         """The normalised log-density, -inf outside the prior's support: (..., n, d) to (..., n)."""
         values = self.log_likelihood(value) - self.log_normaliser
         log_prior = self.prior.log_prob(on_cpu(value))
-        return self._like_prior((values + log_prior).where(log_prior.isfinite(), -math.inf))
+        return self._like_prior((values + log_prior).nan_to_num(-math.inf, -math.inf, -math.inf))
 
     @property
     def mean(self) -> Tensor:
