@@ -18,8 +18,6 @@ PACKAGE = Path(__file__).parent
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_OF_THE_COMMAND = ("output_dir", "resume", "objective", "trainer.checkpoint_seconds")
-"""The settings of a run's folder and of sweeps, which a fit in Python has no use for."""
 
 
 def choices(group: str) -> dict[str, str]:
@@ -34,7 +32,9 @@ def choices(group: str) -> dict[str, str]:
 
 
 def compose(options: Mapping[str, Any]) -> Spec:
-    """The default spec, changed by the command line's dotted keys. As there, `+key` adds a new one.
+    """The default spec, changed by the command line's dotted keys.
+
+    A new key under `trainer` is an argument for Lightning's Trainer, and is checked as a fit begins.
 
     Examples:
         >>> spec = compose({"method": "gaussian", "method.members": 8})
@@ -49,8 +49,7 @@ def compose(options: Mapping[str, Any]) -> Spec:
             spec[group] = spec.get(group, {}) | _read(CONFIGS / group / f"{name}.yaml")
     for key, value in options.items():
         _assign(spec, key, _plain(value))
-    _refuse_command_settings(spec)
-    return checked(refuse_unused(spec))
+    return checked(check_keys(spec))
 
 
 def defaults() -> Spec:
@@ -58,7 +57,7 @@ def defaults() -> Spec:
     return {key: deepcopy(value) for key, value in _primary().items() if key not in ("hydra", "defaults")}
 
 
-def refuse_unused(spec: Spec) -> Spec:
+def check_keys(spec: Spec) -> Spec:
     """The spec itself, once it is known to lack no setting, and to hold none that nothing reads.
 
     The arguments of a loss, backbone, calibrator, data set or Trainer are checked where those are made.
@@ -144,15 +143,6 @@ def _refuse_others(spec: Spec, group: str, also: set[str]) -> None:
     require_known(f"option of {group}={name}", (f"{group}.{key}" for key in spec[group]), known)
 
 
-def _refuse_command_settings(spec: Spec) -> None:
-    own = defaults()
-    changed = [key for key in _OF_THE_COMMAND if _at(spec, key) not in (None, _at(own, key))]
-    if spec["trainer"]["logger"] not in (None, own["trainer"]["logger"]):
-        changed.append("trainer.logger")
-    if changed:
-        raise InputError(f"{changed[0]} belongs to the command line: a fit in Python writes no files.")
-
-
 @cache
 def _primary() -> Spec:
     return _read(CONFIGS / "train.yaml")
@@ -169,13 +159,12 @@ def _read(path: Path) -> Spec:
 
 
 def _assign(spec: Spec, key: str, value: Any) -> None:
-    *parents, last = key.lstrip("+").split(".")
+    *parents, last = key.split(".")
     node: Any = spec
     for part in parents:
         node = node.get(part) if isinstance(node, dict) else None
-    if not isinstance(node, dict) or not (last in node or key.startswith("+")):
-        hint = f" Add an argument of Lightning's Trainer as +{key}." if parents == ["trainer"] else ""
-        raise InputError(f"{unknown('option', key, _keys(spec))}{hint}")
+    if not isinstance(node, dict) or (last not in node and parents != ["trainer"]):
+        raise unknown("option", key, _keys(spec))
     node[last] = value
 
 

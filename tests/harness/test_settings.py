@@ -23,6 +23,7 @@ from torchregress.harness.arguments import as_written, for_shell
 from torchregress.harness.folders import read_config
 from torchregress.harness.settings import COLUMN_KEYS
 from torchregress.methods import options
+from torchregress.methods.training import Stages
 from torchregress.spec import compose, names_class
 from torchregress.storage import load_model
 from torchregress.tables import Roles
@@ -169,17 +170,20 @@ def test_the_refused_keys_are_lightnings():
 @pytest.mark.parametrize(
     ("option", "words"),
     [
-        ({"+trainer.callbacks": [{"_target_": "this.Nothing"}]}, "only on the command line"),
-        ({"+trainer.fast_dev_run": True}, "trainer.max_epochs"),
-        ({"+constraint.total": 2}, "constraint.total"),
-        ({"output_dir": "run"}, "writes no files"),
-        ({"trainer.logger": {"_target_": "this.Nothing"}}, "writes no files"),
+        ({"trainer.callbacks": [{"_target_": "this.Nothing"}]}, "only on the command line"),
+        ({"trainer.fast_dev_run": True}, "trainer.max_epochs"),
+        ({"trainer.max_epoch": 1}, "Did you mean 'trainer.max_epochs'"),
     ],
 )
 def test_python_refuses_what_it_would_ignore(table, option, words):
     frame = pd.read_csv(table)
     with pytest.raises(InputError, match=words):
         Regressor("mse", options=option).fit(frame[["u"]], frame["a"])
+
+
+def test_python_hands_plain_settings_to_lightning():
+    settings = compose({"trainer.max_steps": 3, "trainer.progress": False})
+    assert Stages(settings).trainer("network", 1, []).max_steps == 3
 
 
 def test_configs_are_read_without_libyaml(monkeypatch):

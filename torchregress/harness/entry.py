@@ -15,13 +15,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from torchregress.errors import InputError
+from torchregress.errors import InputError, unknown
 from torchregress.harness.arguments import SUITE_SWEEP, Command
 from torchregress.harness.jobs import AGAIN, single, swept
 from torchregress.harness.settings import located, resolved
 from torchregress.harness.signals import SIGNALS, Interrupted
 from torchregress.harness.sweeps import sweep_root
-from torchregress.spec import CONFIGS, choices, compose
+from torchregress.spec import CONFIGS, choices, compose, defaults
 
 _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"}
 
@@ -113,6 +113,9 @@ def _explained(error: Exception, arguments: Sequence[str]) -> InputError:
                 if f"{group}/{name}" in str(error):
                     compose({group: name})
         if missing := re.match(r"Could not override '([\w.]+)'", str(error)):
+            if missing[1].startswith("trainer."):
+                own = unknown("option", missing[1], (f"trainer.{key}" for key in defaults()["trainer"]))
+                return InputError(f"{own} To add an argument of Lightning's Trainer, write +{missing[1]}.")
             chosen = {"dataset": "table"} if any(key == "dataset.path" for key, _ in pairs) else {}
             chosen |= {group: names[0] for group, names in groups.items() if names[0] in choices(group)}
             with suppress(TypeError, KeyError):

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchregress.errors import InputError
-from torchregress.spec import Spec, checked, compose, names_class, refuse_unused
+from torchregress.spec import Spec, check_keys, checked, compose, names_class
 
 COLUMN_KEYS = (
     *("target", "id", "features", "drop", "weight", "group", "time", "split"),
@@ -52,7 +52,7 @@ def located(path: Any, own: Any) -> Path:
 
 def usable(spec: Spec) -> Spec:
     """The spec itself, once nothing in it is wrong or would be ignored."""
-    trainer = checked(refuse_unused(spec))["trainer"]
+    trainer = checked(check_keys(spec))["trainer"]
     if not isinstance(trainer["checkpoint_seconds"], Real):
         raise InputError(
             f"trainer.checkpoint_seconds must be a number, not {trainer['checkpoint_seconds']!r}."

@@ -68,7 +68,7 @@ def variant(spec: Spec, options: Spec) -> Spec:
 
 def trainer_options(spec: Spec) -> Spec:
     """The trainer settings of a suite's run, as options for each of its fits."""
-    return {f"+trainer.{key}": value for key, value in (spec["trainer"] | {"progress": False}).items()}
+    return {f"trainer.{key}": value for key, value in (spec["trainer"] | {"progress": False}).items()}
 
 
 def _module(spec: Spec) -> Any:
