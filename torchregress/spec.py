@@ -76,6 +76,8 @@ def check_keys(spec: Spec) -> Spec:
     calibration = spec["calibration"]
     if calibration["name"] == "auto":
         _refuse_others(spec, "calibration", {"mondrian", "law"})
+    elif calibration["name"] != "none":
+        _refuse_own_region(spec["method"])
     given = [key for key, value in calibration.items() if key != "name" and value not in (None, False)]
     if calibration["name"] == "none" and given:
         raise InputError(f"calibration=none would ignore calibration.{given[0]}. Leave one of them out.")
@@ -141,6 +143,14 @@ def _refuse_others(spec: Spec, group: str, also: set[str]) -> None:
     files = [CONFIGS / group / f"{each}.yaml" for each in ([name] if name in names else names)]
     known = {f"{group}.{key}" for key in also.union(*map(_read, files))}
     require_known(f"option of {group}={name}", (f"{group}.{key}" for key in spec[group]), known)
+
+
+def _refuse_own_region(method: Spec) -> None:
+    """Refuse a change to a method's region, where another calibration takes its place."""
+    if method["name"] not in choices("method"):
+        return
+    if method.get("region") != _read(CONFIGS / "method" / f"{method['name']}.yaml")["region"]:
+        raise InputError("This calibration would ignore method.region. Set calibration's own keys instead.")
 
 
 @cache

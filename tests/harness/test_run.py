@@ -88,6 +88,8 @@ def test_names_stay_text_and_readings_are_printed(train, table, capsys):
         (["+calibration.per_row=false"], "calibration.per_row"),
         (["calibration=cqr", "+calibration.gamma=1"], "'gamma'"),
         (["calibration=none", "calibration.mondrian=true"], "would ignore"),
+        (["calibration=cqr", "method.region.per_row=false"], "ignore method.region"),
+        (["suite=pathologies", "method=mdn"], "would ignore method"),
         (["constraint=simplex", "+constraint.low=1"], "constraint.low"),
         (["suite=pathologies", "+suite.seed=1"], "Did you mean 'suite.seeds'"),
         (["suite=pathologies", "seed=1"], "would ignore seed"),

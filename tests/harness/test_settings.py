@@ -114,7 +114,15 @@ def test_a_list_of_names_is_read_as_it_is_spelt(names):
 
 
 def test_every_role_is_known_to_name_columns():
-    assert set(COLUMN_KEYS) == {field.name for field in fields(Roles)} - {"missing"}
+    assert {*COLUMN_KEYS, "missing"} >= {field.name for field in fields(Roles)}
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [("separator=;", ";"), ("separator=,", ","), ("header=false", False), ("header=[1e3,y]", ["1e3", "y"])],
+)
+def test_reading_options_need_no_quotes(override, value):
+    assert value_of(as_written(f"dataset.{override}")) == value
 
 
 @pytest.mark.parametrize("folder", ["outputs/a", "2027_01", "null", "my runs/é", "it's", "${seed}", "C:/a b"])

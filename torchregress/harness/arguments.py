@@ -80,14 +80,18 @@ def key_of(override: str) -> str:
 
 
 def as_written(override: str) -> str:
-    """Quote the names of columns and files that Hydra would take for numbers, and so spell differently.
+    """Quote the names that Hydra would take for numbers and respell, and a separator that it cannot read.
 
     Examples:
         >>> as_written("dataset.target=[3.10,1e3,y,7]"), as_written("output_dir=2027_01")
         ("dataset.target=['3.10','1e3',y,7]", "output_dir='2027_01'")
     """
     key, equals, value = override.partition("=")
-    if ".".join(key_of(override).split(".")[:2]) not in _NAMING:
+    setting = ".".join(key_of(override).split(".")[:2])
+    if setting == "dataset.separator" and len(value) == 1:
+        return key + equals + quoted(value)
+    # A header is a list of names, or else a line's number or false.
+    if setting not in _NAMING or (setting == "dataset.header" and not value.startswith("[")):
         return override
     quote = _quote_pair if value.startswith("{") else _quote
     return key + equals + _ELEMENT.sub(lambda element: quote(element[0]), value)

@@ -102,10 +102,11 @@ def account(error: Exception) -> str:
 
 
 def _recorded(spec: Spec, overrides: Sequence[str]) -> Spec:
+    given = {key_of(word) for word in overrides}
     if "provenance" in spec:
         # A run's config.yaml was given to Hydra as the config.
-        require_given_again(spec["trainer"], {key_of(word) for word in overrides})
-    return usable(spec) | {"provenance": provenance(spec, overrides)}
+        require_given_again(spec["trainer"], given)
+    return usable(spec, given) | {"provenance": provenance(spec, overrides)}
 
 
 def _work(spec: Spec, folder: folders.RunFolder, in_sweep: bool) -> dict[str, Any]:

@@ -26,9 +26,10 @@ def launch(work: Callable[[int], None], indices: Sequence[int], scratch: Path) -
         for index in indices:
             work(index)
         return
-    overrides: Any = OmegaConf.to_container(own.overrides.hydra, resolve=False)
-    # The user's own primary config may hold the launcher's settings.
-    overrides += [f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.job.chdir=false"]
+    # The user's own configs, which any override may have chosen, can hold the launcher's settings.
+    given: Any = OmegaConf.to_container(own.overrides, resolve=False)
+    fixed = [f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.job.chdir=false"]
+    overrides = [*given["task"], *given["hydra"], *fixed]
     config = compose(own.job.config_name, overrides, return_hydra_config=True)
     context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
     launcher = Plugins.instance().instantiate_launcher(context, lambda job: work(job.index), config)

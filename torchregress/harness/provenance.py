@@ -1,5 +1,6 @@
 """What identifies a run: its settings, its data and its code."""
 
+import glob
 import hashlib
 import inspect
 import json
@@ -74,8 +75,8 @@ def data_digest(spec: Spec) -> str | None:
     if not path.is_dir():
         return file_digest(path) if path.is_file() else None
     # The names hold the partitions' values. Arrow does not read markers such as _SUCCESS or hidden files.
-    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-    read = [name for name in names if not re.search(r"(^|/)[._]", name)]
+    names = sorted(Path(name).as_posix() for name in glob.glob("**", root_dir=path, recursive=True))
+    read = [name for name in names if (path / name).is_file() and not re.search(r"(^|/)[._]", name)]
     return _combined(f"{name} {file_digest(path / name)}" for name in read)
 
 

@@ -1,7 +1,7 @@
 """From Hydra's config to a spec in which every setting will be used."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torchregress.errors import InputError
 from torchregress.spec import Spec, check_keys, checked, compose, names_class
 
 COLUMN_KEYS = (
-    *("target", "id", "features", "drop", "weight", "group", "time", "split"),
+    *("target", "id", "features", "drop", "weight", "group", "time", "split", "header"),
     *("exposure", "event", "lower", "upper", "propensity", "x_error", "y_error"),
 )
 """The settings of `dataset` that name columns."""
@@ -50,8 +50,12 @@ def located(path: Any, own: Any) -> Path:
     return Path(own.runtime.cwd, str(path)) if own.job.chdir else Path(str(path))
 
 
-def usable(spec: Spec) -> Spec:
-    """The spec itself, once nothing in it is wrong or would be ignored."""
+def usable(spec: Spec, given: Collection[str] = ()) -> Spec:
+    """The spec itself, once nothing in it is wrong or would be ignored.
+
+    Args:
+        given: The command line's dotted keys.
+    """
     trainer = checked(check_keys(spec))["trainer"]
     if not isinstance(trainer["checkpoint_seconds"], Real):
         raise InputError(
@@ -59,7 +63,7 @@ def usable(spec: Spec) -> Spec:
         )
     if not isinstance(spec["objective"], str | None):
         raise InputError(f"objective must be one key of metrics.json, not {spec['objective']!r}.")
-    if spec.get("suite") and (key := next(_ignored_by_suites(spec), None)):
+    if spec.get("suite") and (key := next(_ignored_by_suites(spec, given), None)):
         raise InputError(
             f"A suite would ignore {key}. Leave it out: the suite's own settings are {', '.join(_own(spec))}."
         )
@@ -83,9 +87,12 @@ def _own(spec: Spec) -> list[str]:
     return [f"suite.{key}" for key in spec["suite"] if key != "name"]
 
 
-def _ignored_by_suites(spec: Spec) -> Iterator[str]:
+def _ignored_by_suites(spec: Spec, given: Collection[str]) -> Iterator[str]:
     default = compose({})
-    yield from (key for key in spec if key not in _USED_BY_SUITES and spec[key] != default[key])
+    named = {key.partition(".")[0] for key in given}
+    for key in spec:
+        if key not in _USED_BY_SUITES and (key in named or spec[key] != default[key]):
+            yield key
     for key, value in spec["trainer"].items():
         # A suite's fits are neither logged nor checkpointed.
         changed = key in ("checkpoint_seconds", "rows_in_memory") and value != default["trainer"][key]
