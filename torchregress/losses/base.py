@@ -1,7 +1,7 @@
 """What every loss shares: masks, weights, reductions, and the hooks that make it a method."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,8 @@ from torch.distributions import Distribution, constraints
 
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.errors import InputError, unknown
-from torchregress.predictions import Point, Prediction
+from torchregress.precision import Conversion, full_precision, promoted, unrounded
+from torchregress.predictions import Point, Prediction, as_columns
 from torchregress.regression import ridge
 
 Batch = dict[str, Tensor]
@@ -23,6 +24,9 @@ class Loss(nn.Module):
 
     The mean is Σ w ℓ / Σ w over the entries whose mask is true. A subclass defines `pointwise`. The other
     hooks say how it trains and predicts as a method; their defaults suit a point prediction.
+
+    A call computes in at least float32: it promotes half-precision arguments and suspends autocast. Casting
+    a module to half precision leaves its losses' parameters and buffers as they are.
 
     Args:
         reduction: "mean", "sum", or "none", which leaves 0 at masked entries.
@@ -57,10 +61,42 @@ class Loss(nn.Module):
             raise unknown("reduction", reduction, known)
         self.reduction = reduction
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with full_precision():
+            return super().__call__(*_promoted(args), **{name: _promoted(v) for name, v in kwargs.items()})
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
+        return super()._apply(unrounded(fn), recurse)
+
     def forward(
         self, y_pred: Any, target: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         return self.reduce(self.pointwise(y_pred, self.admit(target, mask)), mask, weights)
+
+    def prediction(self, y_pred: Any) -> Any:
+        """What a network's output says of the targets, in the form that calibrators and metrics take.
+
+        Args:
+            y_pred: The first argument of a call, for n rows.
+
+        Returns:
+            A distribution for a likelihood, `Quantiles` for several levels, and otherwise a tensor: the
+            predicted values, (n, d), or for `SLSLoss` the context that `SLSConformal` reads.
+
+        Examples:
+            >>> from torchregress.losses import GaussianNLLLoss
+            >>> GaussianNLLLoss().prediction(torch.tensor([[3.0, 0.0]])).mean
+            tensor([[3.]])
+        """
+        with full_precision():
+            return self.interpret(_promoted(y_pred))
+
+    def interpret(self, y_pred: Any) -> Any:
+        """What `prediction` returns: the loss's `distribution` if it has one, or `predict` of one member."""
+        if hasattr(self, "distribution"):
+            return self.distribution(y_pred)  # type: ignore[operator]
+        predicted = self.predict(y_pred[None])
+        return predicted.value if isinstance(predicted, Point) else predicted
 
     def admit(self, target: Tensor, mask: Tensor | None = None) -> Tensor:
         """Refuse targets below the support, and fill the masked ones, where NaN would spoil gradients."""
@@ -180,6 +216,23 @@ class Likelihood(Loss):
 
     def predict(self, outputs: Tensor) -> Prediction:
         return Ensemble(self.distribution, outputs)
+
+    def interpret(self, y_pred: Any) -> Any:
+        if not isinstance(y_pred, Tensor):
+            y_pred = torch.cat([as_columns(part) for part in torch.broadcast_tensors(*y_pred)], -1)
+        return self.predict(as_columns(y_pred)[None])
+
+
+def _promoted(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return promoted(argument)
+    return type(argument)(map(_promoted, argument)) if type(argument) in (tuple, list) else argument
+
+
+def common_dtype(y_pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the wider of their types, so that neither is rounded."""
+    dtype = torch.promote_types(y_pred.dtype, target.dtype)
+    return y_pred.to(dtype), target.to(dtype)
 
 
 def same_shape(predicted: torch.Size, target: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Regression calibration and SIMEX as methods, which read each row's errors from `x_error`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchregress.losses.attenuation import RegressionCalibration, extrapolation
 from torchregress.losses.base import Batch, average, least_squares
 from torchregress.losses.noisy_inputs import FunctionalEIVLoss, Network, require_errors
 from torchregress.losses.point import MSELoss
+from torchregress.precision import constant
 from torchregress.predictions import Prediction
 
 __all__ = ["RegressionCalibrationLoss", "SIMEXLoss"]
@@ -98,16 +100,18 @@ class SIMEXLoss(MSELoss):
     def predict(self, outputs: Tensor) -> Prediction:
         return super().predict(outputs[..., :-1])
 
+    def interpret(self, y_pred: Tensor) -> Tensor:
+        return y_pred
+
     def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
         return self._extrapolate(slopes), self._extrapolate(intercepts)
 
     def _extrapolate(self, outputs: Tensor) -> Tensor:
-        return outputs.new_tensor(self.weights) @ outputs.unflatten(-1, (len(self.lambdas), -1))
+        return constant(tuple(self.weights), outputs) @ outputs.unflatten(-1, (len(self.lambdas), -1))
 
     def _losses(self, network: Network, clean: Tensor, batch: Batch) -> Tensor:
         x, y, count = batch["x"], batch["y"], len(self.lambdas)
-        # A line search needs the same noise at every call, and shuffling still gives a row new noise.
-        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x) * batch["x_error"]
+        noise = _fixed_noise(x.shape, x.dtype, x.device) * batch["x_error"]
         total = (clean.chunk(count, -1)[0] - y).square()
         for index, level in list(enumerate(self.lambdas))[1:]:
             # Opposite draws cancel most of the simulation's own error.
@@ -116,3 +120,10 @@ class SIMEXLoss(MSELoss):
             ]
             total = total + (both.unflatten(-2, (2, -1)) - y).square().mean(-3)
         return total.sum(-1) / count
+
+
+@lru_cache(maxsize=4)
+def _fixed_noise(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A line search needs the same noise at every call, and shuffling still gives a row new noise."""
+    with torch.inference_mode(False):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)

@@ -10,6 +10,7 @@ from torchregress.distributions.family import clip
 from torchregress.errors import InputError
 from torchregress.losses.base import parts, same_shape, spread
 from torchregress.losses.rates import RateLoss
+from torchregress.precision import delivered, has_float64, portable
 
 __all__ = ["NegativeBinomialNLLLoss", "ZeroInflatedPoissonNLLLoss"]
 
@@ -21,6 +22,9 @@ class CountLoss(RateLoss):
         raise NotImplementedError
 
     def pointwise(self, y_pred: Any, target: Tensor) -> Tensor:
+        if not has_float64(target.device):
+            # The terms cancel, so they are summed in float64, on the CPU if need be.
+            return delivered(self.pointwise(*portable((y_pred, target))), target.device)
         law = self.distribution(y_pred)
         same_shape(law.batch_shape, target)
         return -law.log_density(target)

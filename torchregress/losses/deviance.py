@@ -1,6 +1,7 @@
 """Deviances for targets whose variance is a power of their mean."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
 from torchregress.distributions.counts import Poisson
 from torchregress.distributions.family import LOG_LIMIT, Family, clip
 from torchregress.errors import InputError
-from torchregress.losses.base import Batch, average, same_shape
+from torchregress.losses.base import Batch, average, common_dtype, same_shape
 from torchregress.losses.rates import RateLoss
+from torchregress.precision import delivered, origin, portable, portable_module
 
 __all__ = ["GammaLoss", "InverseGaussianLoss", "PoissonDevianceLoss", "TweedieLoss"]
 
@@ -49,7 +51,8 @@ class TweedieLoss(RateLoss):
 
     def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
         same_shape(y_pred.shape, target)
-        p, y = self.p, target.to(y_pred)
+        p = self.p
+        y_pred, y = common_dtype(y_pred, target)
         if p == 0:
             return (y - y_pred).square() / 2
         if p == 1:
@@ -75,6 +78,13 @@ class TweedieLoss(RateLoss):
 
     def distribution(self, outputs: Tensor) -> Family:
         return self.family(clip(outputs + self.log_factor), self.log_dispersion)
+
+    def interpret(self, y_pred: Tensor) -> Any:
+        if 1 <= self.p <= 2 or self.p == 3:
+            # These families are built in float64, which the outputs' device may lack.
+            law = RateLoss.interpret(portable_module(self), portable(y_pred))
+            return delivered(law, origin(y_pred))
+        return clip(y_pred).exp() if self.p else y_pred
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         # A power without a law is refused before training, not after it.

@@ -40,7 +40,7 @@ class GaussianNLLLoss(Likelihood):
 
     def distribution(self, outputs: Any) -> Gaussian:
         if self.fixed_variance is not None:
-            return Gaussian(outputs, outputs.new_tensor(math.log(self.fixed_variance)))
+            return Gaussian(outputs, outputs.new_full((), math.log(self.fixed_variance)))
         mean, log_variance = parts(outputs)
         return Gaussian(mean, log_variance.clamp(math.log(self.min_variance), MAX_LOG_VARIANCE))
 
@@ -124,7 +124,10 @@ class MultivariateGaussianLoss(Loss):
         d, given = target.shape[-1], tuple(covariance_matrices.shape)
         if target.ndim < 2 or given not in ((d, d), (*target.shape, d)):
             raise InputError(f"Targets (n, d) need covariances (d, d) or (n, d, d), not {given}.")
-        residuals, eye = self.admit(target, mask) - y_pred, torch.eye(d).to(y_pred)
+        residuals, eye = (
+            self.admit(target, mask) - y_pred,
+            torch.eye(d, dtype=y_pred.dtype, device=y_pred.device),
+        )
         covariance = covariance_matrices + self.jitter * eye
         if mask is not None and mask.shape == target.shape:
             # An independent target with variance 1/2π and no residual has a density of exactly 1.

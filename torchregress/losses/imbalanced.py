@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchregress.errors import InputError, unknown
-from torchregress.losses.base import Batch, average, least_squares, positive, same_shape, spread
+from torchregress.losses.base import Batch, average, common_dtype, least_squares, positive, same_shape, spread
 from torchregress.losses.point import PointLoss
 
 __all__ = ["DensityWeightedLoss", "FocalRLoss", "LDSLoss", "PropensityWeightedLoss"]
@@ -35,7 +35,7 @@ class ReweightedLoss(PointLoss):
         self.base = partial(BASES[base_loss], reduction="none")
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
-        return self.base(y_pred, target.to(y_pred))
+        return self.base(*common_dtype(y_pred, target))
 
 
 class RarityLoss(ReweightedLoss):

@@ -1,15 +1,17 @@
 """Losses for inputs that were measured with a known error."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchregress.distributions.location import Gaussian
 from torchregress.errors import InputError
 from torchregress.losses.attenuation import RegressionCalibration, Sigma, dense, noise
 from torchregress.losses.base import Batch, Likelihood, average, least_squares, positive, same_shape
 from torchregress.losses.gaussian import MAX_LOG_VARIANCE, joint_nll
+from torchregress.precision import HALF, promoted
 
 __all__ = ["FunctionalEIVLoss", "OrthogonalDistanceRegressionLoss", "StructuralEIVLoss"]
 
@@ -96,7 +98,7 @@ class NoisyInputLoss(Likelihood):
         sigma_x: Sigma | None = None,
         sigma_y: Sigma | None = None,
     ) -> Tensor:
-        if (model := self.model) is None or (sigma_x is None and self.sigma_x is None):
+        if self.model is None or (sigma_x is None and self.sigma_x is None):
             raise InputError(f"{type(self).__name__} needs a model and sigma_x.")
         if x.ndim != 2 or target.ndim != 2 or len(x) != len(target):
             raise InputError(
@@ -107,7 +109,8 @@ class NoisyInputLoss(Likelihood):
             x = x.where(mask.reshape(len(x), -1).any(1, keepdim=True), x.nan_to_num(0))
 
         def checked(x: Tensor) -> Tensor:
-            same_shape((outputs := model(x)).shape, y)
+            outputs = self._modelled(x)
+            same_shape(outputs.shape, y)
             return outputs
 
         covariances = [
@@ -115,6 +118,23 @@ class NoisyInputLoss(Likelihood):
             for given, own, like in ((sigma_x, self.sigma_x, x), (sigma_y, self.sigma_y, y))
         ]
         return self.reduce(self.rows(checked, x, y, *covariances), mask, weights)
+
+    def interpret(self, x: Tensor) -> Any:
+        """Each target's N(f(x), J Σx Jᵀ + Σy), under the loss's own sigmas."""
+        if self.model is None or self.sigma_x is None:
+            raise InputError(f"{type(self).__name__} needs a model and sigma_x.")
+        with torch.no_grad():
+            like = self._modelled(x)
+        mean, jacobian = linearise(self._modelled, x, like.shape[-1], graph=False)
+        y_noise = noise(0 if self.sigma_y is None else self.sigma_y, like)
+        covariance = self.covariance(jacobian, noise(self.sigma_x, x), y_noise)
+        return self.predict(self.pack(mean, covariance, None)[None])
+
+    def _modelled(self, x: Tensor) -> Tensor:
+        """f(x) in at least float32, even from a model that is held in half precision."""
+        assert self.model is not None
+        weight = next(self.model.parameters(), x) if isinstance(self.model, nn.Module) else x
+        return promoted(self.model(x.to(weight.dtype) if weight.dtype in HALF else x))
 
     def rows(self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
         """Each row's loss."""

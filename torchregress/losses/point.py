@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchregress.losses.base import Batch, Loss, same_shape
+from torchregress.losses.base import Batch, Loss, common_dtype, same_shape
 from torchregress.predictions import Point, Prediction
 
 __all__ = ["MAELoss", "MSELoss"]
@@ -42,7 +42,7 @@ class MSELoss(PointLoss):
     """
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
-        return nn.functional.mse_loss(y_pred, target, reduction="none")
+        return nn.functional.mse_loss(*common_dtype(y_pred, target), reduction="none")
 
 
 class MAELoss(PointLoss):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch, least_squares
 from torchregress.losses.point import PointLoss
+from torchregress.precision import constant
 from torchregress.predictions import Prediction, Quantiles
 
 __all__ = [
@@ -109,7 +110,7 @@ class MultiQuantileLoss(PointLoss):
         return self.penalty(y_pred.reshape(*rows, Q, d), columns.unsqueeze(-2)).reshape(target.shape)
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
-        return self.each(target - y_pred, y_pred.new_tensor(self.levels)[:, None]).mean(-2)
+        return self.each(target - y_pred, constant(self.levels, y_pred)[:, None]).mean(-2)
 
     def n_outputs(self, d: int) -> int:
         return len(self.levels) * d
@@ -119,6 +120,9 @@ class MultiQuantileLoss(PointLoss):
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return shifted_start(batch, self.levels)
+
+    def interpret(self, y_pred: Tensor) -> Prediction:
+        return self.predict(y_pred.flatten(1)[None])
 
     def ordered(self, outputs: Tensor) -> Tensor:
         """Each member's outputs as sorted levels, (members, n, Q, d)."""

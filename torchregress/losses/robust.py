@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchregress.distributions.location import StudentT
 from torchregress.errors import InputError
-from torchregress.losses.base import Batch, Likelihood, average, parts, positive
+from torchregress.losses.base import Batch, Likelihood, average, common_dtype, parts, positive
 from torchregress.losses.point import PointLoss
 from torchregress.losses.trimmed import robust_start, without_levers
 
@@ -58,7 +58,7 @@ class WeightedHuberLoss(RobustLoss):
         self.delta = positive("delta", delta)
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
-        return nn.functional.huber_loss(y_pred, target.to(y_pred), reduction="none", delta=self.delta)
+        return nn.functional.huber_loss(*common_dtype(y_pred, target), reduction="none", delta=self.delta)
 
 
 class CauchyLoss(RobustLoss):
@@ -196,7 +196,7 @@ class StudentTLoss(Likelihood):
 
     def distribution(self, outputs: Any) -> StudentT:
         loc, log_scale, *excess = parts(outputs, self.n_outputs(1))
-        df = loc.new_tensor(self.df) if self.df else 2 + excess[0].clamp(-5, 6).exp()
+        df = loc.new_full((), self.df) if self.df else 2 + excess[0].clamp(-5, 6).exp()
         return StudentT(loc, log_scale.clamp(-15, 30), df)
 
     def n_outputs(self, d: int) -> int:

@@ -1,6 +1,7 @@
 """Super-level-set regression."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from torchregress.frontiers import (
     VolumePreservingFlow,
 )
 from torchregress.losses.base import Loss, same_shape
+from torchregress.precision import full_precision, origin, portable, portable_module
+from torchregress.regions.delivered import on_device
 from torchregress.regions.union import Union
 
 __all__ = ["MahalanobisFrontier", "QuantileNetwork", "SLSLoss", "UnionFrontier", "VolumePreservingFlow"]
@@ -147,7 +150,12 @@ class SLSLoss(Loss):
     @torch.no_grad()
     def region(self, context: Tensor, scale: Tensor | float = 1.0) -> Union:
         """The sets G ≤ scale · t_mid, with membership, volume, bounds and uniform draws."""
-        return self.frontier.region(context, scale * self.quantile_net(context)[..., 1])
+        loss, device = portable_module(self), origin(context)
+        context = portable(context)
+        scale = portable(scale).to(context.device) if isinstance(scale, Tensor) else scale
+        with full_precision():
+            region = loss.frontier.region(context, scale * loss.quantile_net(context)[..., 1])
+        return cast(Union, on_device(region, device))
 
     def n_outputs(self, d: int) -> int:
         return self.context_dim
