@@ -11,7 +11,10 @@ from torch import Tensor
 
 from torchregress.calibration import inputs
 from torchregress.calibration.base import Calibrator, UnboundedWarning
+from torchregress.distributions.law import Law
 from torchregress.errors import InputError
+from torchregress.precision import portable
+from torchregress.predictions import Quantiles
 from torchregress.regions.box import Box
 
 LEAST_WIDTH = 1e-30
@@ -48,7 +51,7 @@ class Band(Calibrator):
         censoring: The least and the greatest limit of left censoring, then those of right censoring, (4, d).
     """
 
-    _saved = (*Calibrator._saved, "censoring", "_normalized")
+    _saved = (*Calibrator._saved, "censoring", "_normalized", "_scaled", "_levels", "_width")
 
     def __init__(self, alpha: float = 0.1, normalize_fn: Callable[[Any, Any], Tensor] | None = None) -> None:
         super().__init__(alpha)
@@ -61,6 +64,9 @@ class Band(Calibrator):
         super().reset()
         self.censoring: list[list[float]] | None = None
         self._normalized: bool | None = None
+        self._scaled: bool | None = None
+        self._levels: list[float] | None = None
+        self._width: int | None = None
 
     def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
         return self._worst(y_pred, target, target, x)
@@ -99,6 +105,30 @@ class Band(Calibrator):
         """`censoring` as a tensor whose first axis has 4 entries, infinite where there is none."""
         return like.new_tensor(self.censoring or [-math.inf, -math.inf, math.inf, math.inf])
 
+    def _read(self, y_pred: Any, x: Any) -> tuple[Any, Tensor | None]:
+        # `normalize_fn` may run a network, so it gets both on their own device and in their own precision.
+        if self.normalize_fn is None:
+            return super()._read(y_pred, x)
+        return inputs.prediction(y_pred), None if x is None else inputs.tensor(x)
+
+    def _like_calibration(self, y_pred: Any) -> Any:
+        """A threshold suits one kind of prediction, and a bare tensor may be a network's raw outputs."""
+        if not isinstance(y_pred, Tensor):
+            if not self.calibrated:
+                self._scaled = isinstance(y_pred, Law) or bool((torch.as_tensor(y_pred.scale) != 1).any())
+                if isinstance(y_pred, Quantiles):
+                    self._levels, self._width = list(y_pred.levels), y_pred.values.shape[1:].numel()
+            return y_pred
+        if self._scaled:
+            raise InputError(
+                f"This {type(self).__name__} was calibrated on distributions or scaled predictions, "
+                "so a bare tensor is not enough. For a network's outputs, pass loss.prediction(outputs)."
+            )
+        if self._levels is None or y_pred.ndim < 2 or y_pred.shape[1:].numel() != self._width:
+            return y_pred
+        values = y_pred.flatten(1).unflatten(1, (len(self._levels), -1))
+        return Quantiles(tuple(self._levels), values.sort(1).values)
+
     def _span(self, ends: Tensor, censored: Tensor) -> Tensor:
         """The least and the greatest value at which each target was censored, or +∞ if that was rare."""
         common = censored.double().mean(0) > self.aim / 4
@@ -125,7 +155,7 @@ class Band(Calibrator):
             raise InputError(
                 "Functions are not saved. Give the same normalize_fn as in calibration, or none."
             )
-        self._normalized, faces = normalized, self.faces(y_pred)
+        self._normalized, faces = normalized, self.faces(self._like_calibration(portable(y_pred)))
         dtype = torch.result_type(faces.lower, 1.0)
         lower = faces.lower.double()
         upper = faces.upper.double()
@@ -145,11 +175,13 @@ class Band(Calibrator):
 
 def _support(y_pred: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     low, high = getattr(y_pred, "low", -math.inf), getattr(y_pred, "high", math.inf)
-    low, high = (torch.as_tensor(end, dtype=torch.float64).to(like) for end in (low, high))
+    low, high = (torch.as_tensor(portable(end), dtype=torch.float64).to(like) for end in (low, high))
     return low, high
 
 
 def _advance(face: Tensor, distance: Tensor) -> Tensor:
     """A few roundings further, since many targets may tie exactly at the boundary."""
+    # A face that is a point mass has next to no step, and must stay exactly on that value.
+    distance = distance.masked_fill(distance.abs() <= LEAST_WIDTH, 0)
     slack = 4 * torch.finfo(face.dtype).eps * (face.abs() + distance.abs()) * (distance != 0)
     return (face + distance + slack.nan_to_num(0, 0)).where(face.isfinite(), face)

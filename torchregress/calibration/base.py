@@ -14,7 +14,9 @@ from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.calibration.state import Resizable
 from torchregress.errors import InputError
 from torchregress.levels import exact, rows_needed
+from torchregress.precision import full_precision, origin, portable
 from torchregress.regions.base import Region
+from torchregress.regions.delivered import on_device
 
 
 class UnboundedWarning(UserWarning):
@@ -144,7 +146,9 @@ class Calibrator(Resizable):
             if unlabelled is not None:
                 if x is None or weights is not None:
                     raise InputError("To estimate shift weights, pass x and unlabelled, and no weights.")
-                weights = self.ratio.fit(inputs.tensor(x, keep.device)[keep], unlabelled)(x)
+                weights = self.ratio.fit(inputs.tensor(portable(x), keep.device)[keep], unlabelled)(
+                    portable(x)
+                )
             return self.calibrate_scores(scores, mask=keep, groups=groups, weights=weights)
         except Exception:
             self.load_state_dict(before)
@@ -162,20 +166,20 @@ class Calibrator(Resizable):
         upper: Any = None,
     ) -> tuple[Tensor, Tensor]:
         """Each row's score, and whether the row counts. After `reset`, call it batch by batch."""
-        y_pred = inputs.prediction(y_pred)
+        y_pred, x = self._read(y_pred, x)
         target = inputs.columns(target)
         inputs.require_shape("target", target, (inputs.length(y_pred), target.shape[1]))
         keep, lower, upper = inputs.observations(target, mask, lower, upper)
-        x = None if x is None else inputs.tensor(x)
-        if lower is upper or lower.equal(upper):
-            return self.score(y_pred, lower, x), keep
-        return self.censored_score(y_pred, lower, upper, x), keep
+        with full_precision():
+            if lower is upper or lower.equal(upper):
+                return self.score(y_pred, lower, x), keep
+            return self.censored_score(y_pred, lower, upper, x), keep
 
     def calibrate_scores(
         self, scores: Tensor, *, mask: Tensor | None = None, groups: Any = None, weights: Any = None
     ) -> Self:
         """Calibrate on scores, (n,), that were computed beforehand."""
-        n = len(scores)
+        scores, mask, n = portable(scores), portable(mask), len(scores)
         inputs.require_shape("scores", scores, (n,))
         labels, index = ([], None) if groups is None else inputs.labelled(groups, n)
         rows = slice(None) if mask is None or mask.all() else mask.nonzero()[:, 0]
@@ -226,8 +230,8 @@ class Calibrator(Resizable):
         self, y_pred: Any, *, groups: Any = None, weights: Any = None, x: Any = None
     ) -> Region:
         """Each row's region. Give groups and weights if calibration had them, or `x` to estimate weights."""
-        y_pred = inputs.prediction(y_pred)
-        x = None if x is None else inputs.tensor(x)
+        device = origin(y_pred)
+        y_pred, x = self._read(y_pred, x)
         threshold = self.thresholds(inputs.length(y_pred), groups=groups, weights=weights, x=x)
         if len(self.weights) and (unbounded := int(threshold.isposinf().sum())):
             message = (
@@ -235,13 +239,16 @@ class Calibrator(Resizable):
                 f"The effective sample size is {self.effective_sample_size:.0f}; add rows that resemble them."
             )
             warnings.warn(message, UnboundedWarning, stacklevel=3)
-        return self.region(y_pred, threshold, x)
+        with full_precision():
+            return on_device(self.region(y_pred, threshold, x), device)
 
     def predict_interval(
         self, y_pred: Any, *, groups: Any = None, weights: Any = None, x: Any = None
     ) -> tuple[Tensor, Tensor]:
         """The lower and upper bounds of each region: (n, d), or (n,) for a prediction of shape (n,)."""
-        lower, upper = self.predict_region(y_pred, groups=groups, weights=weights, x=x).bounds()
+        region = self.predict_region(y_pred, groups=groups, weights=weights, x=x)
+        with full_precision():
+            lower, upper = region.bounds()
         return (lower[:, 0], upper[:, 0]) if inputs.is_flat(y_pred) else (lower, upper)
 
     def get_extra_state(self) -> Tensor:
@@ -252,10 +259,14 @@ class Calibrator(Resizable):
     def set_extra_state(self, state: Tensor) -> None:
         saved = json.loads(bytes(state.tolist()))
         for name in self._saved:
-            setattr(self, name, saved[name])
+            setattr(self, name, saved.get(name))
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha:g}, n_calibration={self.n_calibration}"
+
+    def _read(self, y_pred: Any, x: Any) -> tuple[Any, Tensor | None]:
+        """The prediction and the features as `score` and `region` get them, fit for work in float64."""
+        return inputs.prediction(portable(y_pred)), None if x is None else portable(inputs.tensor(x))
 
     def _quantile(self, group: int, new_weights: Tensor | None) -> Tensor:
         start = sum(self._sizes[:group])
@@ -272,7 +283,7 @@ class Calibrator(Resizable):
         if self.ratio.fitted:
             if x is None or weights is not None:
                 raise InputError("The shift weights were estimated from features, so pass x and no weights.")
-            weights = self.ratio(x)
+            weights = self.ratio(portable(x))
         if (weights is None) == bool(len(self.weights)):
             raise InputError("Pass shift weights both to calibrate and to predict, or to neither.")
         return None if weights is None else inputs.shift_weights(weights, n, self.scores.device)

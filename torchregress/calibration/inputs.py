@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import AffineTransform, Distribution, TransformedDistribution
 
 from torchregress.distributions import Law, as_law
+from torchregress.distributions.transformed import Scalar
 from torchregress.errors import InputError
+from torchregress.precision import portable
 from torchregress.predictions import Point, Prediction, Quantiles, as_columns
 
 
@@ -19,15 +21,26 @@ def tensor(values: Any, device: torch.device | None = None) -> Tensor:
 
 
 def columns(values: Any) -> Tensor:
-    """(n,) or (n, d) as a detached (n, d), in its own type."""
-    return as_columns(tensor(values))
+    """(n,) or (n, d) as a detached (n, d), in at least float32 and on a device that has float64."""
+    return as_columns(portable(tensor(values)))
 
 
 def prediction(y_pred: Any) -> Prediction | Tensor:
     """One of the library's predictions, or else a tensor."""
     if isinstance(y_pred, Distribution):
-        return as_law(y_pred)
+        return as_law(with_support(y_pred))
     return y_pred if isinstance(y_pred, Point | Quantiles) else tensor(y_pred)
+
+
+def with_support(distribution: Distribution) -> Distribution:
+    """The distribution, on the real numbers if it declares no support, as zuko's flows do not."""
+    if isinstance(distribution, Law | Scalar):
+        return distribution
+    try:
+        _ = distribution.support
+    except NotImplementedError:
+        return TransformedDistribution(distribution, AffineTransform(0, 1), validate_args=False)
+    return distribution
 
 
 def length(y_pred: Prediction | Tensor) -> int:
@@ -58,7 +71,7 @@ def require_shape(name: str, values: Tensor | np.ndarray, shape: tuple[int, ...]
 
 def shift_weights(weights: Any, n: int, device: torch.device) -> Tensor:
     """Finite, non-negative weights as float64, (n,)."""
-    weights = tensor(weights, device).double()
+    weights = tensor(portable(weights), device).double()
     require_shape("weights", weights, (n,))
     if not (weights.isfinite() & (weights >= 0)).all():
         raise InputError("Shift weights are ratios of densities, so they must be finite and not negative.")

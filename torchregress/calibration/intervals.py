@@ -10,6 +10,7 @@ from torch.special import ndtri
 
 from torchregress.calibration import inputs
 from torchregress.calibration.band import LEAST_WIDTH, Band, Faces
+from torchregress.calibration.jumps import spread_quantiles
 from torchregress.distributions.law import Law
 from torchregress.errors import InputError
 from torchregress.predictions import Point, Quantiles
@@ -94,18 +95,10 @@ class JointBox(Band):
 
 
 def quantiles(prediction: Law | Quantiles, *levels: float) -> Tensor:
-    """Quantiles that move continuously with the prediction, so that scores seldom tie: (levels, n, d).
-
-    A whole number's mass is spread over the unit interval around it. `Quantiles` are extrapolated.
-    """
-    if isinstance(prediction, Quantiles):
-        return prediction.quantile(levels, extrapolate=True).transpose(0, 1)
-    level = torch.tensor(levels, dtype=torch.float64)[:, None, None]
-    value = prediction.icdf(level)
-    if not prediction.discrete:
-        return value
-    below, above = prediction.cdf(torch.stack([value - 1, value]))
-    return value - 0.5 + ((level.to(value) - below) / (above - below).clamp(min=1e-30)).clamp(0, 1)
+    """Quantiles for a box's faces, (levels, n, d): extrapolated if need be, and spread over any jumps."""
+    if isinstance(prediction, Law):
+        return spread_quantiles(prediction, levels)
+    return prediction.quantile(levels, extrapolate=True).transpose(0, 1)
 
 
 def _around_point(y_pred: Point | Tensor) -> Faces:
@@ -169,8 +162,11 @@ def _shortest(law: Law, band: Band) -> Faces:
         mass = 2 * d * tail * weighted / weighted.sum((0, 2), keepdim=True)
     z = ndtri(mass.clamp(tail / 50, near))
     outward = (z - z_near) / (z_far - z_near)
-    # An atom at the lower end that holds enough by itself is the whole interval, whatever the rounding.
+    # A point mass that holds enough by itself is the whole interval, whatever the rounding.
     outward = outward.masked_fill((inner[1] <= law.low) & (outward.abs() < 1e-5), 0)
+    if law.has_point_masses and not law.discrete:
+        alone = law.cdf(inner[1]) - law.cdf_below(inner[1]) >= 1 - 2 * tail
+        outward = outward.masked_fill(alone, 0)
     face = inner.lerp(outer, outward).masked_fill(censored, math.inf)
     # A face that could hardly move would let a few targets beyond it blow up the whole box.
     step = step.maximum(0.02 * width.where(~censored.any(0), 0))

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torchregress.errors import InputError
 from torchregress.levels import conformal_rank, exact
+from torchregress.precision import on_any_device
 
 
+@on_any_device
 def conformal_quantile(
     scores: Tensor, alpha: float, weights: Tensor | None = None, new_weights: Tensor | None = None
 ) -> Tensor:

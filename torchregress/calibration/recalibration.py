@@ -9,10 +9,12 @@ from torch.special import ndtr, ndtri
 
 from torchregress import quasi
 from torchregress.calibration import inputs
+from torchregress.calibration.jumps import cdf_below
 from torchregress.calibration.state import Resizable
 from torchregress.distributions.law import Law
-from torchregress.distributions.recalibrated import Relevelled, Stretched, cdf_around
+from torchregress.distributions.recalibrated import Relevelled, Stretched
 from torchregress.errors import InputError
+from torchregress.precision import full_precision, portable
 
 _REACH = 5.0
 """How far out on the normal scale a single-precision CDF still resolves a tail."""
@@ -31,12 +33,13 @@ class Recalibration(Resizable):
     def fit(self, y_pred: Distribution, target: Any) -> Self:
         """Fit to a distribution for n rows and their targets, (n,) or (n, d)."""
         target = inputs.columns(target)
-        law = inputs.require_law(inputs.prediction(y_pred), target, self)
+        law = inputs.require_law(inputs.prediction(portable(y_pred)), target, self)
         if len(target) < 20 or not target.isfinite().all():
             raise InputError(
                 f"Recalibration needs at least 20 rows, all with finite targets; got {len(target)}."
             )
-        fitted = self.estimate(law, target)
+        with full_precision():
+            fitted = self.estimate(law, target)
         if not fitted.isfinite().all():
             raise InputError(
                 f"{type(self).__name__} found no finite correction. Check the predicted spreads."
@@ -47,7 +50,7 @@ class Recalibration(Resizable):
     def forward(self, y_pred: Distribution) -> Law:
         if not len(self.fitted):
             raise RuntimeError(f"{type(self).__name__} is not fitted. Call fit on held-out rows first.")
-        return self.correct(inputs.require_law(inputs.prediction(y_pred), None, self))
+        return self.correct(inputs.require_law(inputs.prediction(portable(y_pred)), None, self))
 
     def estimate(self, law: Law, target: Tensor) -> Tensor:
         raise NotImplementedError
@@ -66,8 +69,12 @@ class VarianceScaling(Recalibration):
     """
 
     def estimate(self, law: Law, target: Tensor) -> Tensor:
-        if law.discrete or any(torch.as_tensor(end).isfinite().any() for end in (law.low, law.high)):
-            raise InputError("Stretching would move this law off its support. Use PITRecalibration.")
+        bounded = any(torch.as_tensor(end).isfinite().any() for end in (law.low, law.high))
+        if bounded or law.discrete or law.has_point_masses:
+            raise InputError(
+                "Stretching would move this distribution off its support or its point masses. "
+                "Use PITRecalibration."
+            )
         return ((target.double() - law.mean) / law.stddev).square().mean(0).sqrt()
 
     def correct(self, law: Law) -> Law:
@@ -91,7 +98,7 @@ class PITRecalibration(Recalibration):
     """
 
     def estimate(self, law: Law, target: Tensor) -> Tensor:
-        before, after = cdf_around(self._single(law), target)
+        before, after = cdf_below(self._single(law), target), law.cdf(target.double()).double()
         n = len(target)
         z = ndtri(before.lerp(after, quasi.uniform(n, 1).to(after))).clamp(0.2 - _REACH, _REACH - 0.2)
         # About five rows lie beyond each outer knot.

@@ -8,8 +8,10 @@ from torch import Tensor
 from torchregress.calibration.inputs import columns
 from torchregress.calibration.state import Resizable
 from torchregress.errors import InputError
+from torchregress.precision import on_any_device
 
 
+@on_any_device
 def effective_sample_size(weights: Tensor) -> float:
     """(Σ w)² / Σ w²: how many equally weighted rows these are worth.
 
@@ -62,6 +64,7 @@ class DensityRatio(Resizable):
         self.coefficients[0] -= both.new_tensor(len(new) / len(old)).log()
         return self
 
+    @on_any_device
     def forward(self, x: Any) -> Tensor:
         """The weight of each row, (n,)."""
         if not self.fitted:

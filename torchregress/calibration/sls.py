@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchregress.calibration.base import Calibrator
 from torchregress.errors import InputError
+from torchregress.precision import on_any_device, portable_module
 from torchregress.regions.union import Union
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ class SLSConformal(Calibrator):
     Its `y_pred` is the context, (n, context_dim).
 
     Args:
-        sls_loss: The trained loss. Its weights are not part of this calibrator's state.
+        sls_loss: The trained loss. Its weights are not part of this calibrator's `state_dict`, but
+            `ConformalCalibration` stores and restores them.
         grid_size: The number of points of `predict_interval_from_grid`.
 
     Examples:
@@ -40,14 +42,15 @@ class SLSConformal(Calibrator):
         self.grid_size = grid_size
 
     def score(self, y_pred: Tensor, target: Tensor, x: Tensor | None) -> Tensor:
-        context = self._context(y_pred)
-        return (
-            self.sls_loss.evaluate_frontier(target, context)[0] / self.sls_loss.quantile_net(context)[..., 1]
-        )
+        loss = portable_module(self.sls_loss)
+        context = y_pred.to(loss.quantile_net.log_start)
+        return loss.evaluate_frontier(target, context)[0] / loss.quantile_net(context)[..., 1]
 
     def region(self, y_pred: Tensor, threshold: Tensor, x: Tensor | None) -> Union:
-        return self.sls_loss.region(self._context(y_pred), threshold)
+        loss = portable_module(self.sls_loss)
+        return loss.region(y_pred.to(loss.quantile_net.log_start), threshold)
 
+    @on_any_device
     def predict_interval_from_grid(self, x: Tensor, y_min: float, y_max: float) -> tuple[Tensor, Tensor]:
         """For one target, the first and last grid point in the region of each context `x`: two (n, 1).
 
@@ -55,12 +58,9 @@ class SLSConformal(Calibrator):
         """
         if self.sls_loss.d != 1:
             raise InputError("A grid serves one target only. Use predict_region or predict_interval.")
-        context = self._context(x)
+        context = x.to(portable_module(self.sls_loss).quantile_net.log_start)
         grid = torch.linspace(y_min, y_max, self.grid_size).to(context)[:, None, None].expand(-1, len(x), 1)
         with torch.no_grad():
             scores = self.score(context, grid, None)
         outside = (scores > self.thresholds(len(x)).maximum(scores.amin(0))).unsqueeze(-1)
         return grid.masked_fill(outside, torch.inf).amin(0), grid.masked_fill(outside, -torch.inf).amax(0)
-
-    def _context(self, y_pred: Tensor) -> Tensor:
-        return y_pred.to(self.sls_loss.quantile_net.log_start)

@@ -1,12 +1,23 @@
 """Modules whose buffers take their size from the data."""
 
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
+from torchregress.precision import Conversion, keeping_float64
+
 
 class Resizable(nn.Module):
-    """A module whose saved buffers load into a fresh instance, whatever their size and precision."""
+    """A module whose saved buffers load into a fresh instance, whatever their size and precision.
+
+    They follow `.to()`, except to half precision, and they stay on the CPU if the device has no float64.
+    """
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
+        if recurse:
+            for child in self.children():
+                child._apply(fn)
+        return super()._apply(keeping_float64(fn), recurse=False)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

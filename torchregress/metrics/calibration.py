@@ -1,20 +1,26 @@
 """Whether targets fall through a law's quantiles at the stated rates."""
 
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution
 
+from torchregress.calibration import jumps
+from torchregress.distributions.adapter import Adapted
 from torchregress.distributions.law import Law
 from torchregress.errors import InputError
-from torchregress.metrics.inputs import as_draws, columns, matched, shaped_for
+from torchregress.metrics.inputs import Forecast, as_distribution, as_draws, columns, matched, shaped_for
+from torchregress.precision import on_any_device
 
 LEVELS = torch.arange(1, 100, dtype=torch.float64) / 100
 
 
+@on_any_device
 def pit(
-    prediction: Tensor | Distribution,
+    prediction: Forecast,
     target: Tensor,
     upper: Tensor | None = None,
     *,
@@ -22,11 +28,11 @@ def pit(
 ) -> Tensor:
     """The probability integral transform of each target, which is uniform if its marginal law is right.
 
-    It is F(y⁻) + U (F(y) - F(y⁻)), with U uniform: plain F(y) for a density, and randomised for counts and
-    atoms, without which it could not be uniform. Draws give the randomised rank of y among them.
+    It is F(y⁻) + U (F(y) - F(y⁻)), with U uniform: plain F(y) for a density, and randomised wherever F
+    jumps, without which it could not be uniform. Draws give the randomised rank of y among them.
 
     Args:
-        prediction: A distribution, or draws of shape (m, n) or (m, n, d).
+        prediction: A distribution, draws of shape (m, n) or (m, n, d), or what else `crps` takes.
         target: Shape (n,) or (n, d). For censored rows, their lower ends.
         upper: The upper ends of censored rows, whose value is then drawn between F(lower⁻) and F(upper).
         generator: The CPU generator of U. By default torch's own.
@@ -39,18 +45,19 @@ def pit(
         0.5
     """
     lower, upper = matched(target, target if upper is None else upper)
-    while isinstance(prediction, Independent):
-        prediction = prediction.base_dist
-    if isinstance(prediction, Distribution) and type(prediction).cdf is not Distribution.cdf:
-        start, end = cdf_below(prediction, lower), cdf_up_to(prediction, upper)
+    law = as_distribution(prediction) if isinstance(prediction, Distribution) else None
+    # The rank among fresh draws is exactly uniform, which a CDF counted from a fixed sample is not.
+    if law is not None and (law.exact_cdf or not isinstance(law, Adapted)):
+        start, end = cdf_below(law, lower), cdf_up_to(law, upper)
     else:
         draws, lower = as_draws(prediction, lower)
         start = (draws < lower).sum(0).double() / (len(draws) + 1)
         end = ((draws <= upper.to(draws)).sum(0).double() + 1) / (len(draws) + 1)
     share = torch.rand(start.shape, dtype=torch.float64, generator=generator).to(start)
-    return start.lerp(end, share).reshape(torch.as_tensor(target).shape)
+    return start.lerp(end, share).reshape(np.shape(target))
 
 
+@on_any_device
 def calibration_curve(pit_values: Tensor, levels: Tensor = LEVELS) -> Tensor:
     """The share of rows at or below each predicted quantile: (levels,), or (levels, d) for PIT values (n, d).
 
@@ -63,10 +70,11 @@ def calibration_curve(pit_values: Tensor, levels: Tensor = LEVELS) -> Tensor:
         raise InputError("PIT values must lie between 0 and 1. Get them from `pit`.")
     grid = torch.as_tensor(levels).to(values).repeat(len(values), 1)
     shares = torch.searchsorted(values, grid, right=True).T.double() / values.shape[1]
-    return shares.reshape(len(shares), *pit_values.shape[1:])
+    return shares.reshape(len(shares), *np.shape(pit_values)[1:])
 
 
-def calibration_error(prediction: Tensor | Distribution, target: Tensor) -> Tensor:
+@on_any_device
+def calibration_error(prediction: Forecast, target: Tensor) -> Tensor:
     """The mean gap between `calibration_curve` and its levels 0.01, ..., 0.99, over all targets.
 
     Even the true law scores about 0.3 / √n.
@@ -86,25 +94,24 @@ def curve_error(curve: Tensor) -> Tensor:
 
 def cdf_up_to(law: Distribution, y: Tensor) -> Tensor:
     """P(Y ≤ y) for each target, (n, d). y may be infinite."""
-    low, _ = _support(law, y)
-    inside = y.isfinite() & (y >= low)
-    stand_in = (low + 1).nan_to_num(neginf=0)
-    values = columns(law.cdf(shaped_for(law, y.where(inside | y.isnan(), stand_in)))).clamp(0, 1)
-    return values.where((inside | y.isnan()).to(values.device), (y > low).to(values))
+    return _anywhere(as_distribution(law), y, lambda law, y: law.cdf(y))
 
 
 def cdf_below(law: Distribution, y: Tensor) -> Tensor:
-    """P(Y < y) for each target, (n, d), which leaves out any atom at y."""
-    _, discrete = _support(law, y)
-    return cdf_up_to(
-        law, y.ceil() - 1 if discrete else y.nextafter(y.new_tensor(-math.inf)).where(y.isfinite(), y)
-    )
+    """P(Y < y) for each target, (n, d), which leaves out any point mass at y."""
+    return _anywhere(as_distribution(law), y, jumps.cdf_below)
 
 
-def _support(law: Distribution, like: Tensor) -> tuple[Tensor, bool]:
-    if isinstance(law, Law):
-        return torch.as_tensor(law.low).to(like), law.discrete
-    support = law.support
-    return torch.as_tensor(getattr(support, "lower_bound", -math.inf)).to(like), getattr(
-        support, "is_discrete", False
+def _anywhere(law: Law, y: Tensor, probability: Callable[[Law, Tensor], Tensor]) -> Tensor:
+    """A cumulative probability, with 0 below the support and 1 at +∞."""
+    y = shaped_for(law, y)
+    low = torch.as_tensor(law.low, dtype=torch.float64).to(y)
+    outside = y.isinf() | (y < low)
+    stand_in = (low + 1).nan_to_num(neginf=0)
+    values = columns(probability(law, stand_in.where(outside, y))).clamp(0, 1)
+    return (
+        (y > low)
+        .to(values)
+        .where(outside.to(values.device), values)
+        .masked_fill(y.isnan().to(values.device), math.nan)
     )

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from torchregress.errors import InputError
 from torchregress.metrics.inputs import as_point, check_level, columns, matched
+from torchregress.precision import on_any_device, portable
 from torchregress.predictions import Point, Quantiles
 
 FREQUENCIES = ("common", "medium", "rare")
@@ -25,7 +26,7 @@ class Slices(NamedTuple):
 
     @property
     def coverage(self) -> Tensor:
-        return self.hits.double() / self.rows
+        return _fraction(self.hits, self.rows)
 
 
 class Slab(NamedTuple):
@@ -42,6 +43,7 @@ class Slab(NamedTuple):
         return self.hits / self.rows if self.rows else torch.nan
 
 
+@on_any_device
 def coverage_by_group(covered: Tensor, groups: Tensor) -> Slices:
     """Coverage in each group, labelled by the distinct values of `groups` (n,) in ascending order.
 
@@ -56,6 +58,7 @@ def coverage_by_group(covered: Tensor, groups: Tensor) -> Slices:
     return Slices(labels, index[covered].bincount(minlength=len(labels)), index.bincount())
 
 
+@on_any_device
 def coverage_by_size(covered: Tensor, size: Tensor, bins: int = 5) -> Slices:
     """Coverage in equally full bins of region size (n,), or any other number, labelled by upper ends.
 
@@ -70,6 +73,7 @@ def coverage_by_size(covered: Tensor, size: Tensor, bins: int = 5) -> Slices:
     return coverage_by_group(covered, ends[torch.bucketize(size.contiguous(), ends)])
 
 
+@on_any_device
 def worst_slab_coverage(
     covered: Tensor, x: Tensor, *, share: float = 0.2, directions: int = 200, seed: int = 0
 ) -> Slab:
@@ -108,6 +112,7 @@ def worst_slab_coverage(
     return Slab(candidates[best], float(lows[best]), float(highs[best]), int(inside.sum()), len(inside))
 
 
+@on_any_device
 def error_by_frequency(
     prediction: Tensor | Distribution | Quantiles | Point, target: Tensor, reference: Tensor
 ) -> dict[str, Tensor]:
@@ -130,7 +135,7 @@ def errors_in_frequency_classes(
     prediction: Tensor | Distribution | Quantiles | Point, target: Tensor, reference: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The sums of absolute errors and the counts of rows, each (3, d)."""
-    point, target = matched(as_point(prediction), target)
+    point, target = matched(as_point(portable(prediction)), target)
     known = columns(reference).to(target).T.contiguous().sort().values
     matched(known.T[:1], target[:1])
     usual = _sparseness(known, known).sort().values
@@ -138,6 +143,11 @@ def errors_in_frequency_classes(
     classes = torch.searchsorted(limits, _sparseness(known, target.T.contiguous())).T
     member = classes == torch.arange(3, device=target.device)[:, None, None]
     return (member * (point - target).abs()).sum(1), member.sum(1)
+
+
+@on_any_device
+def _fraction(hits: Tensor, rows: Tensor) -> Tensor:
+    return hits.double() / rows
 
 
 def _sparseness(known: Tensor, values: Tensor) -> Tensor:

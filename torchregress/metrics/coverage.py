@@ -11,9 +11,11 @@ from torch import Tensor
 from torchregress.errors import InputError
 from torchregress.levels import conformal_rank
 from torchregress.metrics.inputs import Intervals, Reduction, as_bounds, check_level, columns, matched, reduce
+from torchregress.precision import on_any_device, portable
 from torchregress.regions import Box, Region
 
 
+@on_any_device
 def joint_coverage(
     prediction: Intervals, target: Tensor, level: float | None = None, *, reduction: Reduction = "mean"
 ) -> Tensor:
@@ -32,6 +34,7 @@ def joint_coverage(
     return reduce(covered, reduction)
 
 
+@on_any_device
 def marginal_coverage(
     prediction: Intervals, target: Tensor, level: float | None = None, *, reduction: Reduction = "mean"
 ) -> Tensor:
@@ -43,6 +46,7 @@ def marginal_coverage(
     return reduce((lower <= target) & (target <= upper), reduction)
 
 
+@on_any_device
 def censored_coverage(
     prediction: Intervals,
     lower: Tensor,
@@ -62,7 +66,7 @@ def censored_coverage(
         [0.5, 1.0]
     """
     if isinstance(prediction, Region):
-        _, starts, ends = prediction.pieces()
+        _, starts, ends = portable(prediction.pieces())
     else:
         starts, ends = (bound[:, None] for bound in as_bounds(prediction, level))
     _, lower, upper = matched(starts[:, 0], _observed(lower), _observed(upper))
@@ -75,6 +79,7 @@ def censored_coverage(
     return reduce(torch.stack([surely.all(2).any(1), possibly.all(2).any(1)], 1), reduction)
 
 
+@on_any_device
 def interval_width(
     prediction: Intervals, level: float | None = None, *, reduction: Reduction = "mean"
 ) -> Tensor:
@@ -88,6 +93,7 @@ def interval_width(
     return reduce((upper - lower).relu(), reduction)
 
 
+@on_any_device
 def log_volume(prediction: Intervals, level: float | None = None, *, reduction: Reduction = "mean") -> Tensor:
     """The mean log-volume of the regions, which for one target is the log of their length.
 

@@ -1,17 +1,25 @@
 """Reading any kind of prediction in the form that a metric needs, without accidental broadcasting."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchregress.calibration.inputs import with_support
+from torchregress.distributions.adapter import as_law
 from torchregress.distributions.law import Law
+from torchregress.distributions.transformed import Scalar
 from torchregress.errors import InputError, unknown
+from torchregress.model.summaries import point, quantiles
+from torchregress.precision import converted, portable
 from torchregress.predictions import Point, Quantiles, as_columns
 from torchregress.regions.base import Region
 
 Reduction = Literal["mean", "none"]
+Forecast = Tensor | Distribution | Quantiles | Point
 Intervals = tuple[Tensor, Tensor] | Region | Distribution | Quantiles
 
 DRAWS = 256
@@ -20,12 +28,22 @@ DRAWS = 256
 def reduce(rows: Tensor, reduction: Reduction) -> Tensor:
     if reduction not in ("mean", "none"):
         raise unknown("reduction", reduction, ["mean", "none"])
+    rows = portable(rows)
     return rows if reduction == "none" else rows.double().mean(0)
 
 
 def columns(values: Any) -> Tensor:
     """(n,) or (n, d) as float64 (n, d)."""
-    return as_columns(torch.as_tensor(values, dtype=torch.float64))
+    return as_columns(_float64(values))
+
+
+def _float64(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return portable(values).double()
+    try:
+        return torch.from_numpy(np.array(values, dtype=np.float64))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Expected numbers, but got a {type(values).__name__}.") from error
 
 
 def matched(*values: Any) -> list[Tensor]:
@@ -35,6 +53,17 @@ def matched(*values: Any) -> list[Tensor]:
         shapes = " and ".join(str(tuple(table.shape)) for table in tables)
         raise InputError(f"Predictions and targets must agree on rows and targets, but have shapes {shapes}.")
     return [table.to(tables[0].device) for table in tables]
+
+
+def as_distribution(prediction: Any) -> Law:
+    """Any distribution as a `Law`. Torch's scalar families are evaluated in float64."""
+    if not isinstance(prediction, Distribution):
+        raise InputError(
+            f"This metric needs a distribution, but got a {type(prediction).__name__}. Use crps or rmse."
+        )
+    if not isinstance(prediction, Law | Scalar) and not prediction.event_shape:
+        prediction = converted(prediction, lambda each: each.double() if each.is_floating_point() else each)
+    return as_law(with_support(prediction))
 
 
 def shaped_for(law: Distribution, target: Any) -> Tensor:
@@ -49,21 +78,31 @@ def check_level(level: float | None) -> float:
     return level
 
 
-def as_point(prediction: Tensor | Distribution | Quantiles | Point) -> Tensor:
-    """A law's mean, the median of quantiles, or the values as they are."""
+def as_point(prediction: Forecast) -> Tensor:
+    """A distribution's mean, or its median if it has none; the median of quantiles; or the values."""
     if isinstance(prediction, Distribution):
-        return prediction.mean
+        with suppress(NotImplementedError):
+            if not (mean := prediction.mean).isnan().any():
+                return mean
+        return point(as_distribution(prediction))
     return prediction.point() if isinstance(prediction, Point | Quantiles) else prediction
 
 
-def as_draws(prediction: Tensor | Distribution, target: Any) -> tuple[Tensor, Tensor]:
+def as_draws(prediction: Forecast, target: Any) -> tuple[Tensor, Tensor]:
     """Draws (m, n, d) and the target (n, d), both float64. The global random state is left alone."""
-    if isinstance(prediction, Law):
-        prediction = prediction.points(DRAWS)
+    if isinstance(prediction, Point):
+        prediction = prediction.value.expand(DRAWS, -1, -1)
+    elif isinstance(prediction, Quantiles):
+        values = prediction.quantile([(i + 0.5) / DRAWS for i in range(DRAWS)], extrapolate=True)
+        prediction = values.transpose(0, 1).clamp(
+            *(_float64(end).to(values) for end in (prediction.low, prediction.high))
+        )
+    elif isinstance(prediction, Law | Scalar):
+        prediction = as_law(prediction).points(DRAWS)
     elif isinstance(prediction, Distribution):
         with torch.random.fork_rng():
             prediction = prediction.sample((DRAWS,))
-    draws = torch.as_tensor(prediction, dtype=torch.float64)
+    draws = _float64(prediction)
     if draws.ndim not in (2, 3) or len(draws) < 2:
         raise InputError(f"Expected two or more draws, (draws, rows[, targets]), not {tuple(draws.shape)}.")
     _, target = matched(draws[0], target)
@@ -73,9 +112,13 @@ def as_draws(prediction: Tensor | Distribution, target: Any) -> tuple[Tensor, Te
 def quantile(prediction: Distribution | Quantiles, level: float) -> Tensor:
     """Each target's quantile, (n, d). Between the levels of `Quantiles` it is interpolated."""
     if isinstance(prediction, Distribution):
-        shape = prediction.batch_shape + prediction.event_shape
-        return columns(prediction.icdf(torch.tensor(level, dtype=torch.float64).expand(shape).clone()))
+        return quantiles(as_distribution(prediction), [level])[:, 0].double()
     return prediction.quantile([level])[:, 0]
+
+
+def is_quasi_random(prediction: Forecast) -> bool:
+    """Whether `as_draws` gives points that stand for the whole distribution, rather than random draws."""
+    return isinstance(prediction, Law | Scalar | Quantiles)
 
 
 def as_bounds(prediction: Intervals, level: float | None) -> list[Tensor]:

@@ -4,16 +4,48 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import MeanSquaredError, Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from torchregress.errors import InputError
 from torchregress.metrics import calibration, conditional, coverage, scores
 from torchregress.metrics.inputs import as_point, check_level, columns, matched
+from torchregress.precision import (
+    CPU,
+    Conversion,
+    delivered,
+    destination,
+    has_float64,
+    keeping_float64,
+    portable,
+)
 
 
-class RMSE(MeanSquaredError):
+class Float64Metric(Metric):
+    """A metric whose state stays in float64. For a device that has none, it stays on the CPU.
+
+    Results then reach that device in float32.
+    """
+
+    _stands_in_for: torch.device | None = None
+
+    def _apply(self, fn: Conversion, exclude_state: Sequence[str] = "") -> nn.Module:  # type: ignore[override]
+        device = destination(fn, self._stands_in_for or CPU)
+        self._stands_in_for = None if has_float64(device) else device
+        return super()._apply(keeping_float64(fn), exclude_state)
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the metric was moved to, wherever its state is."""
+        return self._stands_in_for or super().device
+
+    def result(self, value: Any) -> Any:
+        """What `compute` returns, on the device that the metric was moved to."""
+        return delivered(value, self._stands_in_for)
+
+
+class RMSE(Float64Metric, MeanSquaredError):
     """torchmetrics' own, reading any kind of prediction as `rmse` does."""
 
     def __init__(self, **kwargs: Any) -> None:
@@ -21,10 +53,13 @@ class RMSE(MeanSquaredError):
         self.set_dtype(torch.float64)
 
     def update(self, prediction: Any, target: Tensor) -> None:
-        super().update(*(each.contiguous() for each in matched(as_point(prediction), target)))
+        super().update(*(each.contiguous() for each in matched(as_point(portable(prediction)), target)))
+
+    def compute(self) -> Tensor:
+        return self.result(super().compute())
 
 
-class Ratio(Metric):
+class Ratio(Float64Metric):
     """A sum over a count, both added across batches and ranks.
 
     Args:
@@ -50,13 +85,13 @@ class Ratio(Metric):
             raise InputError(
                 f"{type(self).__name__} was built for another number of targets. Pass `targets`."
             )
-        self.total, self.count = self.total + total.detach(), self.count + count
+        self.total, self.count = self.total + portable(total).detach(), self.count + portable(count)
 
     def add_rows(self, rows: Tensor) -> None:
-        self.add(rows.double().sum(0), len(rows))
+        self.add(portable(rows).double().sum(0), len(rows))
 
     def compute(self) -> Any:
-        return self.total / self.count
+        return self.result(self.total / self.count)
 
 
 class RowMean(Ratio):
@@ -214,7 +249,7 @@ class CalibrationError(PITHistogram):
         super().__init__(len(calibration.LEVELS) + 1, targets, **kwargs)
 
     def compute(self) -> Tensor:
-        return calibration.curve_error((self.total / self.count).cumsum(0)[:-1])
+        return self.result(calibration.curve_error((self.total / self.count).cumsum(0)[:-1]))
 
 
 class ErrorByFrequency(Ratio):
@@ -231,7 +266,7 @@ class ErrorByFrequency(Ratio):
         self.add(*conditional.errors_in_frequency_classes(prediction, target, self.reference))
 
     def compute(self) -> dict[str, Tensor]:
-        return dict(zip(conditional.FREQUENCIES, self.total / self.count, strict=True))
+        return dict(zip(conditional.FREQUENCIES, super().compute(), strict=True))
 
 
 class CoverageByGroup(Ratio):
@@ -245,14 +280,14 @@ class CoverageByGroup(Ratio):
 
     def update(self, prediction: Any, target: Tensor, groups: Tensor) -> None:
         covered = coverage.joint_coverage(prediction, target, self.level, reduction="none")
-        labels, hits, rows = conditional.coverage_by_group(covered, groups)
+        labels, hits, rows = portable(conditional.coverage_by_group(covered, groups))
         member = torch.arange(len(self.total), device=labels.device)[:, None] == labels
         if not member.any(0).all():
             raise InputError(f"Groups must be numbered from 0 to {len(self.total) - 1}.")
         self.add((member * hits).sum(1), (member * rows).sum(1))
 
 
-class StoredRows(Metric):
+class StoredRows(Float64Metric):
     """For slices that depend on all the rows, so that no sum can stand for them."""
 
     full_state_update = False
@@ -271,7 +306,7 @@ class StoredRows(Metric):
 
     def store(self, prediction: Any, target: Tensor, beside: Tensor) -> None:
         covered = coverage.joint_coverage(prediction, target, self.level, reduction="none")
-        self.values.append(torch.cat([covered[:, None], columns(beside).detach()], 1).flatten())
+        self.values.append(torch.cat([portable(covered)[:, None], columns(beside).detach()], 1).flatten())
         self.count = self.count + len(covered)
 
     def stored(self) -> tuple[Tensor, Tensor]:
@@ -293,7 +328,7 @@ class CoverageBySize(StoredRows):
         self.store(prediction, target, coverage.log_volume(prediction, self.level, reduction="none"))
 
     def compute(self) -> Tensor:
-        return conditional.coverage_by_size(*self.stored(), self.bins).coverage
+        return self.result(conditional.coverage_by_size(*self.stored(), self.bins).coverage)
 
 
 class WorstSlabCoverage(StoredRows):
@@ -310,7 +345,7 @@ class WorstSlabCoverage(StoredRows):
 
     def compute(self) -> Tensor:
         slab = conditional.worst_slab_coverage(*self.stored(), share=self.share)
-        return torch.tensor(slab.coverage, device=self.device)
+        return self.result(torch.tensor(slab.coverage, device=self.count.device))
 
 
 def _keep_apart(metric: Metric, settings: object) -> None:

@@ -10,26 +10,33 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from torchregress.distributions import Ensemble, Law, Transformed
+from torchregress.distributions import Ensemble, Transformed
 from torchregress.distributions.location import Gaussian, Tailed
 from torchregress.distributions.survival import censored_log_prob
+from torchregress.distributions.transformed import Scalar
 from torchregress.errors import InputError
 from torchregress.metrics.calibration import cdf_below, cdf_up_to
 from torchregress.metrics.inputs import (
+    Forecast,
     Intervals,
     Reduction,
     as_bounds,
+    as_distribution,
     as_draws,
     as_point,
     check_level,
+    is_quasi_random,
     matched,
+    quantile,
     reduce,
     shaped_for,
 )
-from torchregress.predictions import Point, Quantiles
+from torchregress.precision import on_any_device
+from torchregress.predictions import Quantiles
 
 
-def rmse(prediction: Tensor | Distribution | Quantiles | Point, target: Tensor) -> Tensor:
+@on_any_device
+def rmse(prediction: Forecast, target: Tensor) -> Tensor:
     """√mean (ŷ - y)², over rows and targets, where ŷ is a law's mean or the median of quantiles.
 
     Examples:
@@ -40,6 +47,7 @@ def rmse(prediction: Tensor | Distribution | Quantiles | Point, target: Tensor) 
     return (point - target).square().mean().sqrt()
 
 
+@on_any_device
 def nll(prediction: Distribution, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """-log p(y), joint over a row's targets.
 
@@ -47,10 +55,11 @@ def nll(prediction: Distribution, target: Tensor, *, reduction: Reduction = "mea
         >>> round(nll(Normal(torch.tensor([2.0]), 2.0), torch.tensor([3.0])).item(), 4)
         1.7371
     """
-    log_prob = prediction.log_prob(shaped_for(prediction, target))
-    return reduce(-log_prob.reshape(len(log_prob), -1).sum(1), reduction)
+    law = as_distribution(prediction)
+    return reduce(-law.log_prob(shaped_for(law, target)).double(), reduction)
 
 
+@on_any_device
 def censored_nll(
     prediction: Distribution, lower: Tensor, upper: Tensor, *, reduction: Reduction = "mean"
 ) -> Tensor:
@@ -71,14 +80,14 @@ def censored_nll(
     return reduce(exact.where((lower == upper)[:, 0], -_log_mass(prediction, lower, upper)[:, 0]), reduction)
 
 
-def crps(
-    prediction: Tensor | Distribution, target: Tensor, *, fair: bool = True, reduction: Reduction = "mean"
-) -> Tensor:
+@on_any_device
+def crps(prediction: Forecast, target: Tensor, *, fair: bool = True, reduction: Reduction = "mean") -> Tensor:
     """The continuous ranked probability score E|X - y| - ½ E|X - X'|, averaged over targets.
 
     Draws (m, n) or (m, n, d) get the fair estimator, which is unbiased for any m and costs one sort.
     `fair=False` scores their empirical law instead, which suits quasi-random points.
     A `Normal` gets the closed form, and other laws 256 draws, quasi-random where the law has them.
+    `Quantiles` are interpolated and extrapolated to 256 levels, and a `Point` scores its absolute error.
 
     Examples:
         >>> crps(torch.tensor([[0.0], [1.0], [5.0]]), torch.tensor([3.0])).round(decimals=4).item()
@@ -95,8 +104,9 @@ def crps(
     return reduce((errors.abs().mean(-1) - errors @ weights).mean(1), reduction)
 
 
+@on_any_device
 def energy_score(
-    prediction: Tensor | Distribution,
+    prediction: Forecast,
     target: Tensor,
     *,
     partners: int = 32,
@@ -118,7 +128,7 @@ def energy_score(
     draws, target = as_draws(prediction, target)
     m = len(draws)
     # Every row of a law has the same quasi-random points, so the error of a few pairs would not average out.
-    partners = m if isinstance(prediction, Law) else partners
+    partners = m if is_quasi_random(prediction) else partners
     # Neighbours in a chain, a sorted sample or a Sobol sequence are not independent, so shuffle first.
     errors = (draws - target)[torch.randperm(m, generator=torch.Generator().manual_seed(0))]
     shifts = range(1, min((partners + 1) // 2, m // 2) + 1)
@@ -132,8 +142,9 @@ def energy_score(
     return reduce(errors.norm(dim=-1).mean(0) - spread / 2, reduction)
 
 
+@on_any_device
 def pinball_score(
-    prediction: Tensor | Quantiles,
+    prediction: Forecast,
     target: Tensor,
     levels: Sequence[float] | None = None,
     *,
@@ -142,17 +153,20 @@ def pinball_score(
     """max(τ (y - q), (τ - 1) (y - q)), averaged over levels τ and targets.
 
     Args:
-        prediction: `Quantiles`, or values of shape (n, levels) or (n, levels, d) together with `levels`.
+        prediction: A distribution, `Quantiles`, or values of shape (n, levels) or (n, levels, d).
+        levels: The levels τ. `Quantiles` have their own by default.
 
     Examples:
         >>> pinball_score(torch.tensor([[1.0]]), torch.tensor([3.0]), [0.75]).item()
         1.5
     """
     if isinstance(prediction, Quantiles) and levels is None:
-        levels, prediction = prediction.levels, prediction.values
+        levels = prediction.levels
+    if levels is not None and isinstance(prediction, Distribution | Quantiles):
+        prediction = torch.stack([quantile(prediction, check_level(level)) for level in levels], 1)
     if not isinstance(prediction, Tensor) or levels is None or prediction.shape[1:2] != (len(levels),):
         raise InputError(
-            "Pass either Quantiles, or values of shape (rows, levels[, targets]) and their levels."
+            "Pass Quantiles, or levels with a distribution or values of shape (rows, levels[, targets])."
         )
     _, target = matched(prediction[:, 0], target)
     errors = target[:, None] - prediction.reshape(len(target), len(levels), target.shape[1])
@@ -160,6 +174,7 @@ def pinball_score(
     return reduce(torch.maximum(tau * errors, (tau - 1) * errors).mean((1, 2)), reduction)
 
 
+@on_any_device
 def interval_score(
     prediction: Intervals, target: Tensor, level: float, *, reduction: Reduction = "mean"
 ) -> Tensor:
@@ -176,7 +191,9 @@ def interval_score(
 
 def _log_mass(law: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
     """log P(lower ≤ Y ≤ upper), (n, 1). Far out a difference of CDFs is zero, so tails are used if known."""
-    if isinstance(law, Transformed):
+    if isinstance(law, Scalar):
+        return _log_mass(law.law, lower, upper)
+    if isinstance(law, Transformed) and not law.has_point_masses:
         return _log_mass(law.base, law.units.encode(lower), law.units.encode(upper))
     if isinstance(law, Ensemble) and isinstance(law.members, Tailed):
         ends = (end.to(law.outputs).expand(law.members.batch_shape) for end in (lower, upper))
@@ -187,6 +204,6 @@ def _log_mass(law: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
     return (cdf_up_to(law, upper) - cdf_below(law, lower)).log()
 
 
-def _pairs(prediction: Tensor | Distribution, m: int, fair: bool) -> int:
+def _pairs(prediction: Forecast, m: int, fair: bool) -> int:
     """Quasi-random points stand for the law itself, so unlike random draws they also pair with themselves."""
-    return m * (m - 1) if fair and not isinstance(prediction, Law) else m * m
+    return m * (m - 1) if fair and not is_quasi_random(prediction) else m * m
