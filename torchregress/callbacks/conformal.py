@@ -1,7 +1,6 @@
 """Conformal calibration that follows a module's weights."""
 
 import copy
-import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,14 +9,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 from torchregress.calibration import Calibrator
+from torchregress.callbacks import checkpoints
 from torchregress.callbacks.held_out import HeldOut, Predict, evaluating, fit, gathered
-from torchregress.errors import InputError, unknown
-
-_KEY = "torchregress_calibrations"
+from torchregress.errors import InputError
 
 
 class ConformalCalibration(HeldOut):
@@ -25,12 +22,14 @@ class ConformalCalibration(HeldOut):
 
     After `fit`, and during and after `validate`, `test` and `predict`, `calibrator` belongs to the weights
     that the module then has. Each checkpoint gets the calibration of its own weights, which `load` returns.
+    The rows are predicted in the Trainer's precision, and the calibration holds for that precision.
 
     Args:
         calibrator: For example `SplitConformal(alpha=0.1)`.
         dataloader: Rows used for nothing else: not training, early stopping, or choosing a checkpoint.
-        predict: Maps (module, batch) to the prediction and the target, by default
-            `(module(batch[0]), batch[1])`. A third item may be a dict of `mask`, `groups`, `weights` and `x`.
+        predict: Maps (module, batch) to the prediction and the target, and optionally a dict of `mask`,
+            `groups`, `weights` and `x`. The default is the module's own `prediction_and_target(batch)` if it
+            has one, and otherwise `(module(x), y)`, from a pair or from a dict with the keys "x" and "y".
         name: Tells several of these callbacks apart in a checkpoint.
 
     Examples:
@@ -41,6 +40,9 @@ class ConformalCalibration(HeldOut):
         18.0
     """
 
+    # Weight averaging swaps the module's weights and rewrites a checkpoint's, so calibration comes after it.
+    order = 1
+
     def __init__(
         self,
         calibrator: Calibrator,
@@ -50,47 +52,34 @@ class ConformalCalibration(HeldOut):
     ) -> None:
         super().__init__(dataloader, predict)
         self.calibrator, self.name = calibrator, name
-        self._digest: str | None = None
+        self._fitted_to: tuple[str, ...] | None = None
 
     @staticmethod
     def load(
-        path: str | os.PathLike[str], calibrator: Calibrator | None = None, name: str = "conformal"
+        path: str | os.PathLike[str] | Mapping[str, Any],
+        calibrator: Calibrator | None = None,
+        name: str = "conformal",
+        *,
+        weights_only: bool = True,
     ) -> Calibrator:
         """The calibrator of a checkpoint's weights, on the CPU.
 
         Args:
-            calibrator: An instance to load into, for one that was built with a function or a loss.
+            path: A checkpoint's file, or the dict that was loaded from it.
+            calibrator: An instance to load into, for one that was built with a function or a loss. If that
+                loss has other weights than the checkpoint's, the calibrator gets a copy with the right ones.
+            weights_only: Whether to skip the file's Python objects, such as a config among the
+                hyperparameters. False unpickles them, which can run code.
         """
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        if (saved := checkpoint.get(_KEY, {}).get(name)) is None:
-            raise InputError(
-                f"{path} holds no calibration named {name!r}; save_weights_only=True saves none. "
-                "Load its weights, then call the callback's calibrate(module)."
-            )
-        if saved["weights"] != _digest(checkpoint["state_dict"]):
-            raise InputError(
-                f"The weights in {path} were changed after it was calibrated. "
-                "Load them, then call the callback's calibrate(module)."
-            )
-        if calibrator is None:
-            if saved["class"] not in Calibrator.registry:
-                raise unknown("calibrator", saved["class"], Calibrator.registry)
-            try:
-                calibrator = Calibrator.registry[saved["class"]]()
-            except TypeError as error:
-                raise InputError(
-                    f"A {saved['class']} takes arguments. Build one and pass it to load."
-                ) from error
-        if type(calibrator).__name__ != saved["class"]:
-            raise InputError(f"{path} holds a {saved['class']}, not a {type(calibrator).__name__}.")
-        calibrator.load_state_dict(saved["state"])
-        return calibrator
+        if isinstance(path, Mapping):
+            return checkpoints.restore(path, calibrator, name, "the checkpoint")
+        return checkpoints.restore(checkpoints.read(path, weights_only), calibrator, name, str(path))
 
     def calibrate(self, module: LightningModule) -> Calibrator:
         """Fit the calibrator to the module's present weights. Under DDP, every process must call it."""
         _share_buffers(module)
         fit(self.calibrator, self._scores(module))
-        self._digest = _digest(module.state_dict())
+        self._fitted_to = self._conditions(module)
         return self.calibrator
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -101,27 +90,22 @@ class ConformalCalibration(HeldOut):
             )
         if stage == "fit" and any(getattr(each, "save_weights_only", False) for each in callbacks):
             warnings.warn("Checkpoints saved with save_weights_only=True carry no calibration.", stacklevel=1)
-        # Weight averaging rewrites a checkpoint's weights, so calibration has to come after it.
-        trainer.callbacks = sorted(  # type: ignore[attr-defined]
-            callbacks, key=lambda each: (isinstance(each, Checkpoint), isinstance(each, ConformalCalibration))
-        )
+        super().setup(trainer, pl_module, stage)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        before, known = copy.deepcopy(self.calibrator.state_dict()), self._fitted_to
         with _holding(pl_module, checkpoint["state_dict"]), _on_device(trainer, pl_module):
             _share_buffers(pl_module)
-            digest = _digest(pl_module.state_dict())
-            before, known = copy.deepcopy(self.calibrator.state_dict()), self._digest
-            state = before if digest == known and self.calibrator.calibrated else self._attempt(pl_module)
+            conditions = self._conditions(pl_module)
+            if (conditions == known and self.calibrator.calibrated) or self._attempt(pl_module):
+                checkpoints.store(checkpoint, self.calibrator, self.name, weights=conditions[0])
         # After training, a checkpoint's weights may not be the module's, which the calibrator stays with.
         if trainer.state.finished and known is not None:
             self.calibrator.load_state_dict(before)
         else:
-            self._digest = digest
-        if state is not None:
-            saved = {"class": type(self.calibrator).__name__, "state": state, "weights": digest}
-            checkpoint.setdefault(_KEY, {})[self.name] = saved
+            self._fitted_to = conditions
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now have all the hooks that restore or average weights run.
@@ -132,6 +116,13 @@ class ConformalCalibration(HeldOut):
         if trainer.state.fn != "fit":
             self._follow(pl_module)
 
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Averaged weights are in the module from here to the end of the epoch.
+        self.on_validation_start(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_start(trainer, pl_module)
+
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._follow(pl_module)
 
@@ -140,7 +131,7 @@ class ConformalCalibration(HeldOut):
 
     def _follow(self, module: LightningModule) -> None:
         _share_buffers(module)
-        if not self.calibrator.calibrated or self._digest != _digest(module.state_dict()):
+        if not self.calibrator.calibrated or self._fitted_to != self._conditions(module):
             self.calibrate(module)
 
     def _scores(self, module: LightningModule) -> dict[str, Any]:
@@ -148,25 +139,21 @@ class ConformalCalibration(HeldOut):
         with evaluating(module):
             return gathered(module, [batch.scored(self.calibrator) for batch in self.predictions(module)])
 
-    def _attempt(self, module: LightningModule) -> dict[str, Any] | None:
-        """The calibration, unless the scores are unusable: diverged weights must not prevent a save."""
+    def _attempt(self, module: LightningModule) -> bool:
+        """Calibrate, unless the scores are unusable: diverged weights must not prevent a save."""
         columns = self._scores(module)
         try:
             fit(self.calibrator, columns)
         except InputError as error:
             warnings.warn(f"This checkpoint carries no calibration. {error}", stacklevel=1)
-            return None
-        return copy.deepcopy(self.calibrator.state_dict())
+            return False
+        return True
 
-
-def _digest(state: Mapping[str, Any]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(state):
-        if isinstance(value := state[name], Tensor):
-            digest.update(
-                value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
-    return digest.hexdigest()
+    def _conditions(self, module: LightningModule) -> tuple[str, ...]:
+        """What the scores depend on: digests of the weights, the module's first, and their arithmetic."""
+        networks = [module, *checkpoints.borrowed(self.calibrator).values()]
+        precision = "" if module._trainer is None else str(module.trainer.precision)
+        return *(checkpoints.digest(each.state_dict()) for each in networks), precision, module.device.type
 
 
 def _share_buffers(module: LightningModule) -> None:

@@ -1,20 +1,24 @@
 """Running a user's module over held-out rows, each exactly once, without disturbing training."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import Precision
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from torchregress.calibration import Calibrator
 from torchregress.errors import InputError, require_known
+from torchregress.precision import HALF, portable
 
 Predict = Callable[[Any, Any], tuple]
 """(module, batch) to (prediction, target), and optionally a dict of `mask`, `groups`, `weights` and `x`."""
@@ -35,11 +39,19 @@ class Predicted:
         """The arguments of `calibrate_scores`, on the CPU."""
         scores, mask = calibrator.row_scores(self.y_pred, self.target, **self.pick("mask", "x"))
         columns = {"scores": scores.double(), "mask": mask} | self.pick("groups", "weights")
-        return {name: np.asarray(v.cpu() if isinstance(v, Tensor) else v) for name, v in columns.items()}
+        return {
+            name: np.asarray(portable(v).cpu() if isinstance(v, Tensor) else v) for name, v in columns.items()
+        }
 
 
 class HeldOut(Callback):
-    """A callback that predicts the rows of its own data loader, which several processes share out."""
+    """A callback that predicts the rows of its own data loader, which several processes share out.
+
+    Attributes:
+        order: Whether its hooks run before (-1) or after (1) those of other callbacks. Checkpoints stay last.
+    """
+
+    order: ClassVar[int] = 0
 
     def __init__(self, dataloader: Iterable, predict: Predict | None = None) -> None:
         if isinstance(dataloader, Iterator):
@@ -48,16 +60,24 @@ class HeldOut(Callback):
             )
         self.dataloader, self.predict = dataloader, predict or _default
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer.callbacks = sorted(trainer.callbacks, key=_turn)  # type: ignore[attr-defined]
+
     def predictions(self, module: LightningModule) -> Iterator[Predicted]:
         """This process's batches. Call it under `evaluating`."""
         for batch in _shard(self.dataloader, *_position(module)):
-            if module._trainer is not None:
-                batch = module.trainer.precision_plugin.convert_input(batch)
-            batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
-            y_pred, target, *rest = self.predict(module, batch)
+            y_pred, target, *rest = self._step(module, batch)
             extras = rest[0] if rest else {}
             require_known("entry from predict", extras, ("mask", "groups", "weights", "x"))
-            yield Predicted(y_pred, target, extras)
+            yield Predicted(y_pred, _as_loaded(target, batch), extras)
+
+    def _step(self, module: LightningModule, batch: Any) -> tuple:
+        """`predict`, on the device and in the precision of the Trainer's own steps."""
+        precision = Precision() if module._trainer is None else module.trainer.precision_plugin
+        batch = precision.convert_input(batch)
+        batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
+        with precision.forward_context():
+            return self.predict(module, batch)
 
 
 @contextmanager
@@ -93,8 +113,36 @@ def fit(calibrator: Calibrator, columns: dict[str, Any]) -> None:
     calibrator.calibrate_scores(**columns | tensors)
 
 
+def _turn(callback: Callback) -> tuple[bool, int]:
+    return isinstance(callback, Checkpoint), callback.order if isinstance(callback, HeldOut) else 0
+
+
 def _default(module: Any, batch: Any) -> tuple:
-    return module(batch[0]), batch[1]
+    if hasattr(module, "prediction_and_target"):
+        return module.prediction_and_target(batch)
+    if isinstance(batch, Mapping) and {"x", "y"} <= batch.keys():
+        return module(batch["x"]), batch["y"]
+    if isinstance(batch, Sequence) and len(batch) >= 2:
+        return module(batch[0]), batch[1]
+    found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
+    raise InputError(
+        f"A held-out batch must be a pair (x, y), or a dict with 'x' and 'y', but this one {found}. "
+        "Give the callback predict=, a function from (module, batch) to the prediction and the target."
+    )
+
+
+def _as_loaded(target: Any, batch: Any) -> Any:
+    """The loader's own target, if "bf16-true" or "16-true" rounded it along with the rest of the batch."""
+    if not isinstance(target, Tensor) or target.dtype not in HALF:
+        return target
+    loaded: list[Tensor] = []
+    apply_to_collection(batch, Tensor, loaded.append, allow_frozen=True)
+    for each in loaded:
+        if each.numel() == target.numel() and each.is_floating_point():
+            candidate = each.reshape(target.shape)
+            if candidate.to(target).allclose(target, rtol=0, atol=0, equal_nan=True):
+                return candidate.float().to(target.device)
+    return target
 
 
 def _position(module: LightningModule) -> tuple[int, int]:
@@ -106,21 +154,38 @@ def _position(module: LightningModule) -> tuple[int, int]:
 
 def _shard(loader: Iterable, rank: int, ranks: int) -> Iterable:
     """A share of the rows. A loader's own sampler may pad with repeats, shuffle, or drop the last rows."""
-    if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
-        if ranks > 1 and isinstance(getattr(loader, "sampler", None), DistributedSampler | RandomSampler):
+    batches = getattr(loader, "batch_sampler", None)
+    if (
+        type(loader) is not DataLoader
+        or isinstance(loader.dataset, IterableDataset)
+        or type(batches) is not BatchSampler
+    ):
+        samplers = (getattr(each, "sampler", None) for each in (loader, batches))
+        if ranks > 1 and any(isinstance(each, DistributedSampler | RandomSampler) for each in samplers):
             raise InputError(
                 "Give the callback a loader that yields the same rows, in order, on every process."
             )
         return islice(loader, rank, None, ranks)
-    everything = isinstance(loader.sampler, DistributedSampler | RandomSampler)
-    rows = range(len(loader.dataset)) if everything else sorted(set(loader.sampler))  # type: ignore[arg-type]
     return DataLoader(
         loader.dataset,
-        loader.batch_size,
-        sampler=rows[rank::ranks],
+        batches.batch_size,
+        sampler=_rows(batches.sampler, ranks)[rank::ranks],
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         pin_memory=loader.pin_memory,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
     )
+
+
+def _rows(sampler: Iterable[int], ranks: int) -> Sequence[int]:
+    """The rows that a sampler draws from, once each and in order. They may be a part of the data set."""
+    if type(sampler) is RandomSampler:
+        return range(len(sampler.data_source))
+    if type(sampler) is DistributedSampler:
+        return range(len(sampler.dataset))  # type: ignore[arg-type]
+    own = {int(row) if isinstance(row, Tensor) else row for row in sampler}
+    drawn: list[Any] = [own] * ranks
+    if ranks > 1:
+        dist.all_gather_object(drawn, own)
+    return sorted(set().union(*drawn))

@@ -3,12 +3,14 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 
 from torchregress.calibration import Calibrator, inputs
 from torchregress.calibration.intervals import quantiles
@@ -16,16 +18,21 @@ from torchregress.callbacks.conformal import ConformalCalibration
 from torchregress.callbacks.held_out import HeldOut, Predict, Predicted, evaluating, fit, gathered
 from torchregress.distributions import Law
 from torchregress.errors import InputError
+from torchregress.precision import portable
 from torchregress.predictions import Quantiles
 
 
 class Monitor(HeldOut):
     """Logs what `measure` returns after each validation, or after each epoch if there is no validation."""
 
+    # Weight averaging takes its weights out of the module when validation ends.
+    order = -1
+
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         raise NotImplementedError
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         for other in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(other, ConformalCalibration) and _source(other.dataloader) is _source(
                 self.dataloader
@@ -41,7 +48,8 @@ class Monitor(HeldOut):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.enable_validation:
-            self._log(trainer, pl_module)
+            with _averaged(trainer, pl_module):
+                self._log(trainer, pl_module)
 
     def _log(self, trainer: Trainer, module: LightningModule) -> None:
         with evaluating(module):
@@ -156,6 +164,19 @@ class VarianceCollapse(Monitor):
         )
 
 
+@contextmanager
+def _averaged(trainer: Trainer, module: LightningModule) -> Iterator[None]:
+    """Lend the module the averaged weights, which checkpoints hold, as a validation epoch would."""
+    with ExitStack() as stack:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging):
+                # An average over epochs must take in this one first. It does so only once.
+                callback.on_train_epoch_end(trainer, module)
+                callback.on_validation_epoch_start(trainer, module)
+                stack.callback(callback.on_validation_epoch_end, trainer, module)
+        yield
+
+
 def _source(dataloader: Iterable) -> object:
     return getattr(dataloader, "dataset", dataloader)
 
@@ -163,14 +184,14 @@ def _source(dataloader: Iterable) -> object:
 def _outcome(batch: Predicted, calibrator: Calibrator) -> dict[str, np.ndarray]:
     region = calibrator.predict_region(batch.y_pred, **batch.pick("groups", "weights", "x"))
     target = inputs.columns(batch.target)
-    log_volume = region.log_volume().double().cpu().numpy()
+    log_volume = region.log_volume().cpu().double().numpy()
     size = np.exp(log_volume / target.shape[1])
     return {"covered": region.contains(target).cpu().numpy(), "log_volume": log_volume, "size": size}
 
 
 def _excess(batch: Predicted) -> dict[str, np.ndarray]:
     """Each target's distance from the median, in units of the predicted 90% interval's reach on that side."""
-    y_pred, target = inputs.prediction(batch.y_pred), inputs.columns(batch.target)
+    y_pred, target = inputs.prediction(portable(batch.y_pred)), inputs.columns(batch.target)
     if not isinstance(y_pred, Law | Quantiles):
         raise InputError("VarianceCollapse needs a distribution, such as Normal(mean, sd), from predict.")
     low, middle, high = quantiles(y_pred, 0.05, 0.5, 0.95).double()
