@@ -1,7 +1,10 @@
 """Predicting from a file, and recalibrating on one, with a saved model."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +14,22 @@ import torch
 from torch import Tensor
 
 from torchregress.distributions import Law
-from torchregress.errors import InputError
+from torchregress.errors import InputError, require_known
 from torchregress.model import Model
+from torchregress.model.parts import has_law
 from torchregress.regions import Region
 from torchregress.spec import checked
-from torchregress.storage import load_model, save_model
-from torchregress.tables import Roles, Rows, read_batches, write_batches
+from torchregress.storage import load_model, read_tensors, save_model
+from torchregress.tables import Layout, Roles, Rows, read_batches, write_batches
 from torchregress.tables.columns import is_empty
+from torchregress.tables.locating import locate, sheet_notes
 from torchregress.tables.names import Header
 from torchregress.tables.reading import column_names
-from torchregress.tables.rows import numbers
+from torchregress.tables.survey import memory_of, respellings
 
 _ROWS_AT_ONCE = 20_000
 _CELLS_AT_ONCE = 2_000_000
+_PIECES, _MOST_PIECES = 4, 100
 
 
 def prediction_table(
@@ -66,7 +72,8 @@ def prediction_table(
             columns |= _pieces(model, region, pieces)
         if y is not None:
             gaps = ~np.isfinite(y)
-            inside = region.contains(torch.tensor(np.where(gaps, ends["lower"].numpy(force=True), y)))
+            filled = np.where(gaps, lower.numpy(force=True), y)
+            inside = region.contains(torch.tensor(filled, device=model.device))
             columns["in_region"] = pd.arrays.BooleanArray(inside.numpy(force=True), gaps.any(1))
     columns["far_outside"] = model.encoder.far_outside(rows.features)
     if clashes := sorted(columns.keys() & set(rows.ids.columns)):
@@ -108,41 +115,78 @@ def predict_file(
     quantiles: Sequence[float] = (),
     log_volume: bool = False,
     region: bool = False,
-    pieces: int = 4,
+    pieces: int | None = None,
     survival: Sequence[float] = (),
+    device: str = "cpu",
+    separator: str | None = None,
+    header: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     **columns: Any,
 ) -> list[str]:
-    """Stream a file's predictions into another, and return the lines that sum them up."""
-    _refuse_overwrite(output, source, model_path)
-    if not 1 <= pieces <= 100:
-        raise InputError(f"pieces must be from 1 to 100, not {pieces}.")
-    model = load_model(model_path)
-    model.spec = checked(model.spec | {"point": point or model.spec["point"]})
+    """Stream a file's predictions into another, and return the lines that sum them up.
+
+    Args:
+        separator, header, sheet, encoding: As in `Layout`. By default as in training, where that fits.
+        columns: The names of the id, target, exposure and group columns, where they differ from training.
+    """
+    require_known("option", columns, ("id", "target", "exposure", "group"))
+    _refuse_overwrite(output, [source, model_path], _holds_predictions)
+    pieces = _count_pieces(region, pieces)
+    model = _load(model_path, device)
+    _choose_point(model, point)
     roles = _roles(model, columns)
-    header = Header(column_names(source))
+    scorable = model.calibrated and not (roles.event or roles.lower)
+    if "target" in columns and not scorable:
+        why = "was trained on censored targets" if model.calibrated else "is not calibrated"
+        raise InputError(f"This model {why}, so predict cannot measure its coverage. Leave out target=.")
+    named = [name for role in ("id", "target") if role in columns for name in getattr(roles, role)]
+    table = _Input.open(source, model, roles, named, Layout(separator, header, sheet, encoding))
     tally = Counter[str]()
-    fixed = _fixed_exposure(roles, header)
-    header.require(model.encoder.columns + columns.get("id", []) + columns.get("target", []))
-    scored = all(name in header for name in roles.target) and not (roles.event or roles.lower)
+    fixed = _fixed_exposure(roles, table.header)
+    scored = scorable and all(name in table.header for name in roles.target)
+    empty = table.header.require(model.encoder.columns)
 
-    empty = header.require(model.encoder.columns)
-
-    def tables() -> Iterator[pd.DataFrame]:
-        for batch in _batches(model, roles, source, header, roles.target * scored):
+    def predictions() -> Iterator[pd.DataFrame]:
+        for batch in table.batches(roles.target if scored else []):
             empty[:] = [name for name in empty if is_empty(batch[name])]
             rows = roles.select_inputs(batch.assign(**fixed))
-            rows.y = numbers(batch[header.require(roles.target)]) if scored else None
-            table = prediction_table(model, rows, quantiles, log_volume, pieces if region else 0, survival)
-            tally.update(rows=len(table), far=int(table["far_outside"].sum()))
-            tally.update(open=table.columns.str.endswith("_uncalibrated_upper").any())
-            if "in_region" in table:
-                tally.update(scored=int(table["in_region"].count()), inside=int(table["in_region"].sum()))
-            yield table
+            rows.y = roles.select_targets(batch) if scored else None
+            frame = prediction_table(model, rows, quantiles, log_volume, pieces, survival)
+            tally.update(rows=len(frame), far=int(frame["far_outside"].sum()))
+            tally.update(open=frame.columns.str.endswith("_uncalibrated_upper").any())
+            if "in_region" in frame:
+                tally.update(scored=int(frame["in_region"].count()), inside=int(frame["in_region"].sum()))
+            yield frame
 
-    write_batches(output, tables())
-    absent = [f"The input has no id column {name!r}." for name in roles.id if name not in header]
-    absent += [f"Column {name!r} is empty in every row, so the predictions do without it." for name in empty]
-    return [f"Wrote {tally['rows']:,} rows to {output}.", *absent, *_findings(model, tally)]
+    write_batches(output, predictions())
+    notes = table.notes + [
+        f"The input has no id column {name!r}." for name in roles.id if name not in table.header
+    ]
+    notes += [f"Column {name!r} is empty in every row, so the predictions do without it." for name in empty]
+    return [f"Wrote {tally['rows']:,} rows to {output}.", *notes, *_findings(model, tally)]
+
+
+def _count_pieces(region: bool, pieces: int | None) -> int:
+    if pieces is None:
+        return _PIECES if region else 0
+    if not region:
+        raise InputError("pieces says how many of the region's pieces to write, so it needs region=true.")
+    if not 1 <= pieces <= _MOST_PIECES:
+        raise InputError(f"pieces must be from 1 to {_MOST_PIECES}, not {pieces}.")
+    return pieces
+
+
+def _choose_point(model: Model, point: str | None) -> None:
+    if point is None:
+        return
+    own = "median" if "quantiles" in model.spec["method"] else model.spec["point"]
+    model.spec = checked(model.spec | {"point": point})
+    if point != own and not has_law(model.loss):
+        raise InputError(
+            f"method={model.spec['method']['name']} predicts no distribution to take the {point} of. "
+            "Leave out point=, or train with method=mdn."
+        )
 
 
 def _fixed_exposure(roles: Roles, header: Header) -> dict[str, float]:
@@ -177,29 +221,68 @@ def calibrate_file(
     *,
     coverage: float | None = None,
     unlabelled: str | None = None,
+    device: str = "cpu",
+    separator: str | None = None,
+    header: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     **columns: Any,
 ) -> list[str]:
-    """Save a copy of a model that is calibrated on a file's rows, and return the lines that say so."""
-    _refuse_overwrite(output, source, model_path, unlabelled or source)
-    model = load_model(model_path)
-    roles, header = _roles(model, columns), Header(column_names(source))
-    roles.id, roles.features = [], header.require(model.encoder.columns)
+    """Save a copy of a model that is calibrated on a file's rows, and return the lines that say so.
+
+    Args:
+        separator, header, sheet, encoding: As for `predict_file`. `unlabelled` follows them where they fit.
+        columns: The names of the target, exposure and group columns, where they differ from training.
+    """
+    require_known("option", columns, ("target", "exposure", "group"))
+    _refuse_overwrite(output, [source, model_path, unlabelled or source], _holds_model)
+    model, layout = _load(model_path, device), Layout(separator, header, sheet, encoding)
+    roles = _roles(model, columns)
     outcomes = roles.target + roles.event + roles.lower + roles.upper
-    rows = roles.select(pd.concat(_batches(model, roles, source, header, outcomes)))
+    roles.id = []
+    table = _Input.open(source, model, roles, outcomes, layout)
+    roles.features = table.header.require(model.encoder.columns)
+    rows = roles.select(pd.concat(table.batches(outcomes)))
+    rows.extras.pop("weight", None)
+    rows.notes[:0] = table.notes
     if unlabelled is None:
         model.recalibrate(rows, coverage)
     else:
-        new = pd.concat(_batches(model, Roles(), unlabelled, Header(column_names(unlabelled)), []))
-        model.recalibrate(rows, coverage, unlabelled=Rows(new))
+        new = pd.concat(_Input.open(unlabelled, model, Roles(), [], Layout(), layout).batches([]))
+        model.recalibrate(rows, coverage, unlabelled=Roles(missing=roles.missing).select_inputs(new))
         rows.notes.append(f"Weighted for the shift, the rows are worth {model.effective_sample_size:,.0f}.")
     save_model(model, output)
     return [*rows.notes, f"Calibrated to coverage {model.coverage} on {len(rows):,} rows. Saved {output}."]
 
 
+def _load(path: str, device: str) -> Model:
+    place = _device(device)
+    model = load_model(path)
+    if model.spec["data"].get("posterior"):
+        raise InputError(f"{path} holds a posterior. Open it in Python with PosteriorEstimator.load.")
+    return model.to(place)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device("cuda" if name == "gpu" else name)
+    except RuntimeError:
+        raise InputError(f"Unknown device {name!r}. Give cpu, cuda or one such as cuda:1.") from None
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()
+    except (AssertionError, ImportError, RuntimeError, TypeError):
+        # Which of them PyTorch raises depends on the kind of device and on how it was built.
+        raise InputError(
+            f"device={name} is not available here, or lacks the double precision that calibrated predictions "
+            "need. Use device=cpu."
+        ) from None
+    return device
+
+
 def _roles(model: Model, columns: dict[str, Any]) -> Roles:
     """The roles of training that still matter afterwards, changed by the command's options."""
     dataset = model.spec["dataset"] | model.spec["data"].get("roles", {})
-    kept = ["id", "exposure", "x_error", "event", "lower", "upper", "missing"]
+    kept = ["id", "weight", "exposure", "x_error", "event", "lower", "upper", "missing"]
     if model.spec["calibration"]["mondrian"]:
         kept.append("group")
     for role in {"exposure", "group"} & set(columns):
@@ -212,18 +295,86 @@ def _roles(model: Model, columns: dict[str, Any]) -> Roles:
     return roles
 
 
-def _batches(
-    model: Model, roles: Roles, path: str, header: Header, more: list[str]
-) -> Iterator[pd.DataFrame]:
-    others = [name for name in (roles.exposure, roles.group, *roles.x_error.values()) if name]
-    wanted = [*model.encoder.columns, *roles.id, *roles.x_error, *others, *more]
-    size = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // max(len(header.names), model.encoder.n_outputs) + 1)
-    return read_batches(path, size, text=[*roles.verbatim, *model.encoder.categories], columns=wanted)
+@dataclass
+class _Input:
+    """A file of new rows, which is read as the model's training table was unless it plainly differs."""
+
+    path: str
+    model: Model
+    roles: Roles
+    layout: Layout
+    header: Header
+    notes: list[str]
+
+    @classmethod
+    def open(
+        cls,
+        path: str,
+        model: Model,
+        roles: Roles,
+        named: list[str],
+        given: Layout,
+        like: Layout | None = None,
+    ) -> "_Input":
+        """A file that must have the model's features and the `named` columns."""
+        needed = model.encoder.columns + named
+        usual = Layout(**Layout.of(model.spec["dataset"]).given | (like or Layout()).given)
+        layout, names = locate(path, needed, given, usual, [*roles.verbatim, *model.encoder.categories])
+        header = Header(names)
+        header.require(needed)
+        # Weights only serve to leave rows out, so new rows need none.
+        roles.weight = roles.weight if roles.weight and roles.weight in header else None
+        return cls(path, model, roles, layout, header, sheet_notes(path, layout, "sheet"))
+
+    def batches(self, more: list[str]) -> Iterator[pd.DataFrame]:
+        """The columns that the model and the roles use, and `more`."""
+        encoder, roles = self.model.encoder, self.roles
+        others = [
+            name for name in (roles.weight, roles.exposure, roles.group, *roles.x_error.values()) if name
+        ]
+        size = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // max(len(self.header.names), encoder.n_outputs) + 1)
+        batches = read_batches(
+            self.path,
+            size,
+            text=[*roles.verbatim, *encoder.categories],
+            columns=[*encoder.columns, *roles.id, *roles.x_error, *others, *more],
+            layout=self.layout,
+            remembered=encoder.spellings,
+        )
+        first = next(batches)
+        self.notes += respellings(encoder.spellings, memory_of(first))
+        return chain([first], batches)
 
 
-def _refuse_overwrite(output: str, *inputs: str) -> None:
-    if Path(output).is_dir():
+def _refuse_overwrite(output: str, inputs: list[str], replaceable: Callable[[Path], bool]) -> None:
+    """Refuse an output that is an input, lies in one, or is a file that the command did not write."""
+    path = Path(output)
+    if path.is_dir():
         raise InputError(f"output={output} is a folder. Name a file.")
-    for path in inputs:
-        if Path(output).exists() and Path(path).exists() and Path(output).samefile(path):
-            raise InputError(f"output={output} would overwrite the input {path}. Choose another name.")
+    for source in filter(Path.exists, map(Path, inputs)):
+        # The folder that the new file would appear in, whether or not its name is now a link.
+        home = path.parent.resolve()
+        if source.is_dir() and any(
+            folder.exists() and folder.samefile(source) for folder in (home, *home.parents)
+        ):
+            raise InputError(f"output={output} is inside the input {source}. Choose a place outside it.")
+        files = source.rglob("*") if source.is_dir() else [source]
+        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
+            raise InputError(f"output={output} would overwrite the input {source}. Choose another name.")
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or replaceable(path))):
+        raise InputError(
+            f"output={output} would overwrite a file that is not an earlier result of this command. "
+            "Choose another name, or delete it first."
+        )
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(InputError):
+        return "far_outside" in column_names(path)
+    return False
+
+
+def _holds_model(path: Path) -> bool:
+    with suppress(InputError):
+        return "spec" in read_tensors(path, "model")
+    return False

@@ -1,6 +1,10 @@
-# Your own CSV, TSV or Parquet file: give dataset.path and dataset.target.
+# Your own text file, workbook or Parquet: give dataset.path and dataset.target.
 name: table
 path: null
+separator: null  # one character, or tab or space; these four are found from the file by default
+header: null  # the line with the column names; for a file without them, a list of names or false
+sheet: null  # by default the first that has the target
+encoding: null  # by default UTF-8
 target: null
 id: null
 features: null  # by default every column with no other role

@@ -82,7 +82,27 @@ def test_a_streamed_fit_learns_a_sorted_file_and_covers(frame, streamed):
     assert inside.double().mean() == pytest.approx(0.9, abs=0.07)
 
 
+def test_a_partitioned_folder_is_streamed(frame, tmp_path):
+    frame.to_parquet(path := tmp_path / "rows", partition_cols=["part"])
+    rows, rest = streaming.read_rows(
+        path, Roles(target="y", features="x", weight="row", split="part"), limit=1500
+    )
+    data = RegressionDataModule(rows, compose({"method": "gaussian"}), rest)
+    used = [*trained(data), *(data.calibration.extras["weight"] - 1)]
+    assert len(rows) == 1500 and sorted(used) == list(frame.query("part == 'train'").index)
+
+
 def test_a_small_file_is_read_whole(frame, tmp_path):
     frame.to_parquet(path := tmp_path / "rows.parquet")
     rows, rest = streaming.read_rows(path, Roles(target="y"))
     assert len(rows) == N and rest is None
+
+
+def test_codes_for_missing_targets_are_judged_on_the_whole_file(frame, streamed):
+    frame["y"] = frame["y"].abs()
+    frame.loc[[10, 11_000], "y"] = -200
+    with pytest.raises(InputError, match="-200"):
+        streamed(frame)
+    assert not {10, 11_000} & set(trained(streamed(frame, weight="row", missing=[-200])))
+    frame.loc[[11, 5000, 5001], "y"] = [-200, -150.5, -90.5]
+    assert streamed(frame).n_training > N / 2

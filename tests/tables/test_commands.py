@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from pathlib import Path
+from shutil import copytree
 
 import numpy as np
 import pandas as pd
@@ -7,6 +9,10 @@ import pytest
 
 from torchregress import Regressor, load
 from torchregress.cli import main
+from torchregress.harness.sources import open_rows
+from torchregress.methods import fit
+from torchregress.spec import compose
+from torchregress.storage import load_model, save_model
 from torchregress.tables import read_table
 
 
@@ -79,6 +85,11 @@ def test_calibrate_changes_the_coverage_only():
         ("predict model=model.pt input=new.csv output=o.csv quantile=0.5", "'quantiles'"),
         ("predict model=model.pt input=new.csv output=o.csv quantiles=2", "between 0 and 1"),
         ("predict model=model.pt input=new.csv output=o.csv region=maybe", "region=true"),
+        ("predict model=model.pt input=new.csv output=o.csv pieces=2", "region=true"),
+        ("predict model=model.pt input=new.csv output=o.csv sheet=2", "no sheet"),
+        ("predict model=model.pt input=new.csv output=o.csv device=toaster", "Unknown device"),
+        ("predict model=model.pt input=new.csv output=o.csv device=cuda:99", "device=cpu"),
+        ("calibrate model=model.pt input=new.csv output=o.csv device=meta", "device=cpu"),
         ("calibrate model=model.pt input=new.csv output=o.csv coverage=0.999", "999 rows"),
     ],
 )
@@ -125,3 +136,106 @@ def test_a_column_with_no_values_is_pointed_out(folder, capsys):
     (folder / "blank.csv").write_text("x,town\n0,\n1,n/a\n")
     assert len(predict(source="blank.csv")) == 2
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines() if "empty" in line] == ["'town'"]
+
+
+@pytest.fixture(scope="module")
+def german(folder):
+    """A model of price = 30,000 - km / 10, less 1000 in Köln, from a file that needs its settings."""
+    rng = np.random.default_rng(0)
+    km, towns = rng.integers(1000, 200_000, 400), rng.choice(["Köln", "Bonn"], 400)
+    prices = 30_000 - km / 10 - 1000 * (towns == "Köln") + 30 * rng.normal(size=400)
+    lines = [f"{a:,}:{town}:{price:,.2f}" for a, town, price in zip(km, towns, prices, strict=True)]
+    (folder / "cars.txt").write_text("\n".join(lines).translate(str.maketrans(",.", ".,")), "cp1252")
+    dataset = {"path": str(folder / "cars.txt"), "target": "price", "header": ["km", "town", "price"]}
+    dataset |= {"separator": ":", "encoding": "cp1252"}
+    options = {"dataset": "table", "method": "gaussian", "backbone": "linear", "trainer.progress": False}
+    spec = compose(options | {f"dataset.{key}": value for key, value in dataset.items()})
+    save_model(fit(spec, open_rows(spec)[0]).model, folder / "german.pt")
+    return "german.pt"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "options"),
+    [
+        ("150.000:Köln:14.000\n80.000:Bonn:22.000\n", "cp1252", []),
+        ("nr;km;town\n1;150.000;Köln\n2;80.000;Bonn\n", "cp1252", []),
+        ("km,town\n150000.0,Köln\n80000,Bonn\n", "utf-8", []),
+        ("Köln!150.000\nBonn!80.000\n", "utf-16", ["separator=!", "header=[town,km]", "encoding=utf-16"]),
+    ],
+)
+def test_new_files_are_read_as_the_training_file_was(folder, german, text, encoding, options):
+    (folder / "more.txt").write_text(text, encoding)
+    out = predict(*options, source="more.txt", model=german)
+    assert out.price_prediction.tolist() == pytest.approx([14_000, 22_000], abs=30)
+    assert not out.far_outside.eq("true").any()
+
+
+def test_text_in_python_and_targets_to_calibrate_on_are_read_so_too(folder, german, capsys):
+    assert load(german).predict(pd.DataFrame({"km": ["150.000"], "town": ["Bonn"]})) == pytest.approx(
+        15_000, abs=30
+    )
+    lines = [f"{km}.000;Bonn;{30 - km // 10}.000" for km in range(10, 200, 10)]
+    (folder / "recent.csv").write_text("\n".join(["km;town;paid", *lines]))
+    main(["calibrate", f"model={german}", "input=recent.csv", "output=recent.pt", "target=paid"])
+    out = predict(source="recent.csv", model="recent.pt")
+    assert (out.price_upper - out.price_lower).max() < 60
+    assert "Unlike" not in capsys.readouterr().out
+    (folder / "clean.csv").write_text("km,town\n1500.5,Bonn\n")
+    predict(source="clean.csv", model=german)
+    assert "Unlike in training, these columns are read with a decimal point: 'km'" in capsys.readouterr().out
+
+
+def test_a_workbook_predicts_like_the_text_file(folder):
+    with pd.ExcelWriter("book.xlsx") as book:
+        pd.DataFrame({"about": ["houses"]}).to_excel(book, sheet_name="Notes")
+        read_table("new.csv").to_excel(book, sheet_name="All", index=False, startrow=2)
+        read_table("new.csv")[:7].to_excel(book, sheet_name="Few", index=False)
+    pd.testing.assert_frame_equal(predict("id=id", source="book.xlsx"), predict("id=id"))
+    assert len(predict("sheet=Few", source="book.xlsx")) == 7
+
+
+@pytest.mark.parametrize("command", ["predict", "calibrate"])
+@pytest.mark.parametrize(
+    "output", ["model.pt", "link.csv", "messy.csv", "parts/new.csv", "alias/town=Oslo/a/new.csv", "part"]
+)
+def test_no_file_is_lost(folder, tmp_path, monkeypatch, command, output):
+    copytree(folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    read_table("new.csv").to_parquet("parts", partition_cols=["town"])
+    Path("link.csv").symlink_to("new.csv")
+    Path("alias").symlink_to("parts")
+    output = next(Path("parts").rglob("*.parquet")) if output == "part" else output
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    with pytest.raises(SystemExit, match=r"overwrite|inside the input"):
+        main([command, "model=model.pt", "input=parts", f"output={output}"])
+    assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+
+def test_options_that_would_do_nothing_are_refused():
+    new, options = read_table("new.csv"), {"backbone": "linear", "calibration": "none"}
+    Regressor("mse", options=options).fit(new[["x"]], new.y).save("point.pt")
+    for option, message in [("point=mode", "no distribution"), ("target=y", "not calibrated")]:
+        with pytest.raises(SystemExit, match=message):
+            predict(option, model="point.pt")
+
+
+@pytest.mark.parametrize("command", ["predict", "calibrate"])
+def test_a_posterior_is_refused(command):
+    model = load_model("model.pt")
+    model.spec["data"]["posterior"] = {"method": "npe"}
+    save_model(model, "posterior.pt")
+    with pytest.raises(SystemExit, match=r"PosteriorEstimator\.load"):
+        main([command, "model=posterior.pt", "input=new.csv", "output=o.csv"])
+
+
+def test_codes_and_rows_of_no_weight_neither_score_nor_calibrate(capsys):
+    model = load_model("model.pt")
+    model.spec["dataset"] |= {"missing": [-200], "weight": "w"}
+    save_model(model, "coded.pt")
+    table = read_table("new.csv").assign(w=1 + np.arange(400) % 3)
+    table.loc[:49, "y"], table.loc[50:99, ["y", "w"]] = -200, [1e6, 0]
+    table.to_csv("coded.csv", index=False)
+    assert predict(source="coded.csv", model="coded.pt", output="out.parquet").in_region.count() == 300
+    main(["calibrate", "model=coded.pt", "input=coded.csv", "output=again.pt"])
+    assert "on 300 rows. Saved" in capsys.readouterr().out
+    assert len(predict(model="again.pt")) == 400

@@ -1,4 +1,4 @@
-"""A Parquet file too large for memory: a random sample of its rows, and the rest in batches.
+"""A Parquet file or folder too large for memory: a random sample of its rows, and the rest in batches.
 
 The sample is split as any table is, and gives the encoder, the linear start and the rows that validate,
 calibrate and test. The rest only train.
@@ -6,15 +6,18 @@ calibrate and test. The rest only train.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from torchregress.errors import InputError
-from torchregress.tables import Roles, Rows, Split, read_batches
-from torchregress.tables.reading import PARQUET, column_names
+from torchregress.tables import Layout, Roles, Rows, Split, read_batches, read_table
+from torchregress.tables.locating import locate, sheet_notes
+from torchregress.tables.names import Header
+from torchregress.tables.parquet import Dataset, is_parquet
+from torchregress.tables.reading import column_names
 
 CELLS_IN_MEMORY = 25_000_000
 """By default a file with more cells is streamed."""
@@ -69,25 +72,35 @@ class Remainder:
 
 
 def read_rows(
-    path: str | os.PathLike[str], roles: Roles, limit: int | None = None, seed: int = 0
+    path: str | os.PathLike[str],
+    roles: Roles,
+    limit: int | None = None,
+    seed: int = 0,
+    layout: Layout | None = None,
 ) -> tuple[Rows, Remainder | None]:
-    """All of a table's rows, or a sample and the remainder if it is a Parquet file of more than `limit`."""
+    """All of a table's rows, or a sample and the remainder if it is Parquet of more than `limit` rows."""
     path = Path(path)
     if limit is not None and (type(limit) is not int or limit < 1):
         raise InputError(f"trainer.rows_in_memory must be a whole number of at least 1, not {limit!r}.")
-    if path.suffix.lower() not in PARQUET:
-        return roles.read(path), None
-    import pyarrow.parquet as pq
-
-    width = len(column_names(path))
-    limit = limit or CELLS_IN_MEMORY // width
-    with path.open("rb") as file:
-        n = pq.read_metadata(file).num_rows
+    if not is_parquet(path):
+        return read_whole(path, roles, layout), None
+    _, names = locate(path, [], layout or Layout(), text=roles.verbatim)
+    n, limit = Dataset.open(path).n_rows, limit or CELLS_IN_MEMORY // len(names)
     if n <= limit:
-        return roles.read(path), None
+        return read_whole(path, roles), None
     sampled = np.sort(np.random.default_rng(seed).choice(n, min(limit, _MOST_SAMPLED), replace=False))
-    table = pd.concat([frame[_among(frame, sampled)] for frame in _frames(path, roles)])
-    rows = roles.select(table)
+    pieces = []
+
+    def frames() -> Iterator[pd.DataFrame]:
+        for frame in _frames(path, roles):
+            pieces.append(frame[_among(frame, sampled)])
+            yield frame
+
+    # Only the whole file shows whether a value is a code for a missing one, so no part is judged again.
+    suspicions = roles.screen(frames())
+    roles, table = replace(roles, missing=roles.missing or []), pd.concat(pieces)
+    rows = _selected(table, roles)
+    rows.notes += [note for note in suspicions if note not in rows.notes]
     rows.notes.append(
         f"The file's {n:,} rows are read in batches. The rows that validate, calibrate and test come from a "
         f"random {len(sampled):,} of them."
@@ -95,8 +108,25 @@ def read_rows(
     return rows, Remainder(path, roles, sampled, table.loc[rows.features.index[:1]])
 
 
+def read_whole(path: str | os.PathLike[str], roles: Roles, layout: Layout | None = None) -> Rows:
+    """All of a table's rows, to train on."""
+    layout, _ = locate(path, roles.target or roles.lower, layout or Layout(), text=roles.verbatim)
+    rows = _selected(read_table(path, text=roles.verbatim, layout=layout), roles)
+    rows.notes[:0] = sheet_notes(path, layout, "dataset.sheet")
+    return rows
+
+
+def _selected(table: pd.DataFrame, roles: Roles) -> Rows:
+    rows = roles.select(table)
+    for name in Header(table.columns).require(roles.target + roles.lower):
+        if table[name].dtype.kind == "m":
+            rows.notes.append(f"Column {name!r} holds durations, which are predicted in seconds.")
+    return rows
+
+
 def _frames(path: Path, roles: Roles) -> Iterator[pd.DataFrame]:
-    return read_batches(path, max(_CELLS_AT_ONCE // len(column_names(path)), 1), text=roles.verbatim)
+    width = len(column_names(path, text=roles.verbatim))
+    return read_batches(path, max(_CELLS_AT_ONCE // width, 1), text=roles.verbatim)
 
 
 def _among(frame: pd.DataFrame, sampled: np.ndarray) -> np.ndarray:

@@ -2,17 +2,20 @@
 
 import pyarrow as pa
 
-from torchregress.data.streaming import Remainder, read_rows
+from torchregress.data.streaming import Remainder, read_rows, read_whole
 from torchregress.designs import Design
 from torchregress.errors import InputError, require_known
 from torchregress.model import construct
 from torchregress.spec import Spec
-from torchregress.tables import Roles, Rows
+from torchregress.tables import Layout, Roles, Rows
+from torchregress.tables.layout import SETTINGS
 
 
 def load_rows(dataset: Spec, seed: int) -> Rows:
     """Read the whole table, or draw from the design."""
-    return design(dataset).rows(seed) if "design" in dataset else _roles(dataset).read(str(dataset["path"]))
+    if "design" in dataset:
+        return design(dataset).rows(seed)
+    return read_whole(str(dataset["path"]), _roles(dataset), Layout.of(dataset))
 
 
 def open_rows(spec: Spec) -> tuple[Rows, Remainder | None]:
@@ -20,7 +23,9 @@ def open_rows(spec: Spec) -> tuple[Rows, Remainder | None]:
     dataset, seed = spec["dataset"], spec["seed"]
     if "design" in dataset:
         return load_rows(dataset, seed), None
-    opened = read_rows(str(dataset["path"]), _roles(dataset), spec["trainer"]["rows_in_memory"], seed)
+    opened = read_rows(
+        str(dataset["path"]), _roles(dataset), spec["trainer"]["rows_in_memory"], seed, Layout.of(dataset)
+    )
     # Arrow would keep what reading took, which is several times the table.
     pa.default_memory_pool().release_unused()
     return opened
@@ -35,6 +40,6 @@ def design(dataset: Spec) -> Design:
 def _roles(dataset: Spec) -> Roles:
     if dataset["path"] is None:
         raise InputError("Say which file to read, as in dataset.path=houses.csv.")
-    roles = {role: names for role, names in dataset.items() if role not in ("name", "path")}
+    roles = {role: names for role, names in dataset.items() if role not in ("name", "path", *SETTINGS)}
     require_known("role", roles, vars(Roles()))
     return Roles(**roles)

@@ -1,6 +1,6 @@
 """One-hot encoding of a column's labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -23,12 +23,14 @@ class Categories:
         rare: The other labels seen in training.
         reference: The label that has no output, in a linear model.
         shares: Each output's mean in training, which encodes an unseen label as the average row.
+        apart: Labels whose spellings mean different things, and so are labels of their own.
     """
 
     levels: list[str]
     rare: list[str]
     reference: str | None
     shares: list[float]
+    apart: list[str] = field(default_factory=list)
 
     @classmethod
     def fit(cls, name: str, labels: list[str], counts: np.ndarray, linear: bool) -> "Categories":
@@ -61,7 +63,7 @@ class Categories:
         """Each row's output: -1 for an unseen label, and -2 for the reference."""
         known: dict[str | None, int] = {self.reference: -2, **dict.fromkeys(self.rare, len(self.levels))}
         known.update(zip(self.levels, range(len(self.levels)), strict=True))
-        codes, labels = as_labels(column)
+        codes, labels = as_labels(column, self.apart)
         if self.boolean:
             labels = [_TRUTH.get(label, label) for label in labels]
         return np.array([known.get(label, -1) for label in labels], dtype=int)[codes]
@@ -78,6 +80,8 @@ class Categories:
         words = ["true or false" if self.boolean else f"{count} {'category' if count == 1 else 'categories'}"]
         if self.rare:
             words.append(f"{len(self.rare)} rare pooled")
+        if self.apart:
+            words.append(f"spellings of {', '.join(map(repr, self.apart[:3]))} kept apart")
         if GAP in labels:
             words.append("with gaps")
         if self.reference is not None:

@@ -1,14 +1,28 @@
 """Reading one column, of any dtype, as numbers, dates or category labels."""
 
 import re
+import unicodedata
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
 
 from torchregress.errors import InputError
-from torchregress.tables.spelling import PARSERS, RIVALS, Census, clean, present, readable, seconds
+from torchregress.tables.census import Census
+from torchregress.tables.spelling import (
+    PARSERS,
+    RIVALS,
+    as_text,
+    clean,
+    keeping_numbers,
+    present,
+    readable,
+    seconds,
+    zone_offsets,
+)
 
 GAP = ""
 FEW_VALUES = 12
@@ -33,42 +47,66 @@ def is_empty(column: pd.Series) -> bool:
     return bool(column.isna().all()) if is_numeric(column.dtype) else clean(column).null_count == len(column)
 
 
-def _parse(column: pd.Series, kind: str) -> np.ndarray:
-    text = clean(column)
-    census = Census(kinds={kind}).update(text)
+def _parse(column: pd.Series, text: pa.Array, kind: str) -> np.ndarray:
+    census = Census(kinds={kind, "duration"} if kind == "number" else {kind}).update(text)
     if spelling := census.settle():
         return PARSERS[spelling](text)
     filled = pc.not_equal(text, "none").fill_null(False).to_numpy(zero_copy_only=False)
-    refuse(filled & ~readable(text, kind), column, f"which is not a {kind}", _CURES[kind])
+    if kind == "number" and readable(text, "duration").sum() > readable(text, kind).sum():
+        kind = "duration"
+    strays = filled & ~readable(text, kind)
+    remedy = _REMEDIES[kind]
+    if strays.any() and re.match(r"[<>≤≥]=? ?-?[\d.,]", text[int(strays.argmax())].as_py()):
+        remedy = f"{_CENSORED} In a feature, write a number instead."
+    refuse(strays, column, f"which is not a {kind}", remedy)
     raise InputError(census.complaint(column.name))
 
 
-_CURES = {
+_REMEDIES = {
     "number": "Correct or empty that cell, or leave the column out.",
-    "date": "Write it as 2024-01-31, empty that cell, or leave the column out.",
+    "date": "Write it as 2024-01-31, with any time and zone as 10:00+01:00, or leave the column out.",
+    "duration": "Write it as 1:30:00 or as 2 days 1:30:00, empty that cell, or leave the column out.",
 }
+_CENSORED = (
+    "A target that is only known to lie beyond a limit needs two columns, dataset.lower and dataset.upper."
+)
 
 
 def as_numbers(column: pd.Series) -> np.ndarray:
-    """The column as float64, NaN for a gap.
+    """The column as float64, NaN for a missing value. Durations are in seconds.
 
     Examples:
         >>> as_numbers(pd.Series(["1,5", "n/a", "1.200,25"])).tolist()
         [1.5, nan, 1200.25]
     """
-    if is_numeric(column.dtype):
-        return column.to_numpy(np.float64, na_value=np.nan)
+    cells = keeping_numbers(column)
+    if is_numeric(cells.dtype):
+        return cells.to_numpy(np.float64, na_value=np.nan)
     if column.dtype.kind == "m":
         return column.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
-    truth = pc.index_in(text := clean(column), value_set=pc.cast(["false", "true"], text.type))
+    truth = pc.index_in(text := clean(cells), value_set=pc.cast(["false", "true"], text.type))
     if truth.null_count == text.null_count:
         return truth.to_numpy(zero_copy_only=False).astype(np.float64)
-    return _parse(column, "number")
+    return _parse(column, text, "number")
+
+
+def as_times(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Seconds since 1970 on each cell's own clock, and that clock's offset from UTC. NaN if not given."""
+    if column.dtype.kind != "M":
+        text = clean(column)
+        return _parse(column, text, "date"), zone_offsets(text)
+    times = pd.DatetimeIndex(column)
+    clock = seconds(times.tz_localize(None))
+    return clock, np.full(len(clock), np.nan) if times.tz is None else np.round(clock - seconds(times))
 
 
 def as_dates(column: pd.Series) -> np.ndarray:
-    """The column as seconds since 1970 in UTC, NaN for a gap."""
-    return seconds(column) if column.dtype.kind == "M" else _parse(column, "date")
+    """The column as seconds since 1970, in UTC if it has a zone. NaN for a missing value."""
+    clock, offsets = as_times(column)
+    if np.nan_to_num(offsets).any():
+        fault = "which has no time zone, though other rows have one"
+        refuse(np.isnan(offsets) & ~np.isnan(clock), column, fault, "Add it, as in 10:00+01:00.")
+    return clock - np.nan_to_num(offsets)
 
 
 def _label(text: str) -> str:
@@ -78,23 +116,34 @@ def _label(text: str) -> str:
     return re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", " ".join(text.split())).removesuffix(".")
 
 
-def as_labels(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+def as_spellings(column: pd.Series) -> tuple[np.ndarray, list[str], list[str]]:
+    """Each row's index into the column's distinct cells, how those are spelled, and the labels they spell."""
+    cells = as_text(column) if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype) else column
+    codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+    text = as_text(pd.Series(distinct))
+    spellings = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in text.fillna(GAP).tolist()]
+    return codes, spellings, [GAP if cell is None else _label(cell) for cell in clean(text).to_pylist()]
+
+
+def as_labels(column: pd.Series, apart: Collection[str] = ()) -> tuple[np.ndarray, list[str]]:
     """Each row's index into the column's sorted labels, which ignore letter case and extra spaces.
 
+    Args:
+        apart: Labels each of whose spellings is a label of its own.
+
     Examples:
-        >>> codes, labels = as_labels(pd.Series(["Oslo ", "NA", "OSLO"]))
+        >>> codes, labels = as_labels(pd.Series(["Oslo ", "NA", "OSLO", "Aa", "AA"]), apart=["aa"])
         >>> codes.tolist(), labels
-        ([1, 0, 1], ['', 'oslo'])
+        ([3, 0, 3, 2, 1], ['', 'AA', 'Aa', 'oslo'])
     """
-    cells = column.astype("str") if column.dtype == object else column
-    codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-    spelled = [GAP if text is None else _label(text) for text in clean(pd.Series(distinct)).to_pylist()]
-    merged, labels = pd.factorize(np.array(spelled, dtype=object), sort=True)
-    return merged[codes], labels.tolist()
+    codes, spellings, labels = as_spellings(column)
+    kept = [spelling if label in apart else label for spelling, label in zip(spellings, labels, strict=True)]
+    merged, distinct = pd.factorize(np.array(kept, dtype=object), sort=True)
+    return merged[codes], distinct.tolist()
 
 
 def kind_of(column: pd.Series) -> str:
-    """Whether a column holds a "number", a "date" or a "category".
+    """Whether a column holds a "number", which may be a duration, a "date" or a "category".
 
     Numbers or dates with some stray cells are still numbers or dates, so that reading them names the
     stray cell. Only a few values beside a common word, such as 1, 2 and "3+", are categories.
@@ -112,9 +161,14 @@ def kind_of(column: pd.Series) -> str:
         strays, total = counts[~fits].sum(), counts.sum()
         many = fits.sum() > FEW_VALUES and fits.mean() >= 0.5
         if many or (strays <= max(1, total // 100) and 2 * strays <= total):
-            return kind
+            return "date" if kind == "date" else "number"
     if len(text) > 2 * FEW_VALUES:
         units = pc.replace_substring_regex(text, r"^[+-]?\d[\d.,]* ?(\D{1,8})$", r"\1")
         if pc.count_distinct(units).as_py() == 1:
             return "number"
+        # An abbreviation such as CST names several zones. Reading such a cell as a date says what to write.
+        if readable(
+            pc.replace_substring_regex(text[:FEW_VALUES], r"(:\d\d( ?[ap]m)?) [a-z]{2,4}t$", r"\1"), "date"
+        ).all():
+            return "date"
     return "category"

@@ -9,16 +9,19 @@ import pandas as pd
 
 from torchregress.errors import InputError
 from torchregress.tables.categories import Categories
-from torchregress.tables.columns import GAP, as_dates, as_labels, as_numbers, is_numeric, kind_of, refuse
+from torchregress.tables.clocks import SECONDS_A_DAY, Clock
+from torchregress.tables.columns import GAP, as_labels, as_numbers, is_numeric, kind_of, refuse
+from torchregress.tables.evidence import Evidence
 from torchregress.tables.joint import MAX_COLUMNS, Envelope
+from torchregress.tables.labels import distinct_spellings, is_amount, nearly_unique
 from torchregress.tables.names import Header, names_a_code
 from torchregress.tables.scaling import SAMPLE_ROWS, Scaler, many_valued
+from torchregress.tables.survey import Memory, memory_of, parse_text
 
 MAX_FEATURES = 10_000
 MAX_OUTPUTS = 20_000
 
 CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
-_SECONDS_A_DAY = 86400
 
 
 @dataclass
@@ -36,6 +39,9 @@ class Encoder:
         continuous: The indices of the outputs that are numbers with more than two values.
         readings: How each column was read, those left out included.
         envelope: Where the first continuous columns lay together in training.
+        spellings: How the training table spelled the numbers and dates of each column, targets included.
+        clocks: The time zone of each column of dates.
+        durations: The numbers that are durations, in seconds.
 
     Examples:
         >>> table = pd.DataFrame({"area": [50, None, 90, 70], "town": ["Oslo", "oslo ", "Bern", "Bern"]})
@@ -53,24 +59,36 @@ class Encoder:
     continuous: list[int] = field(default_factory=list)
     readings: dict[str, str] = field(default_factory=dict)
     envelope: Envelope | None = None
+    spellings: Memory = field(default_factory=dict)
+    clocks: dict[str, Clock] = field(default_factory=dict)
+    durations: list[str] = field(default_factory=list)
 
     @classmethod
-    def fit(cls, features: pd.DataFrame, *, linear: bool = False) -> "Encoder":
-        """Learn how to encode each column, from the training rows alone."""
+    def fit(cls, features: pd.DataFrame, y: np.ndarray | None = None, *, linear: bool = False) -> "Encoder":
+        """Learn how to encode each column, from the training rows alone.
+
+        Args:
+            y: The targets, (n, d). They settle whether two spellings of a label mean different things, and
+                whether a column that is named like a code holds amounts.
+        """
         if not 0 < features.shape[1] <= MAX_FEATURES:
             raise InputError(
                 f"There are {features.shape[1]:,} features, but a model takes 1 to {MAX_FEATURES:,}."
             )
         features = features.rename(columns=str)
-        encoder = cls(linear)
+        kinds = {name: kind_of(features[name]) for name in Header(features.columns).names}
+        spellings = memory_of(features)
+        features, learned = parse_text(
+            features, [name for name in kinds if kinds[name] != "category"], spellings
+        )
+        coded = [name for name, kind in kinds.items() if kind == "number" and _may_be_codes(features[name])]
+        evidence = None if y is None else Evidence(y, lambda rows: _context(features.iloc[rows], coded))
+        encoder = cls(linear, spellings=spellings | learned)
         columns: list[np.ndarray] = []
-        for name in Header(features.columns).names:
-            if (kind := kind_of(features[name])) == "category" or _codes(features[name], kind):
-                encoder.readings[name] = encoder._add_categories(name, features[name])
-                continue
-            values = _values(features[name], kind == "date")
-            encoder.readings[name] = encoder._add_numbers(name, values, kind)
-            if len(encoder.numbers) > len(columns):
+        for name, kind in kinds.items():
+            if kind == "category" or (name in coded and not is_amount(features[name], evidence)):
+                encoder.readings[name] = encoder._add_categories(name, features[name], evidence)
+            elif (values := encoder._add_numbers(name, features[name], kind)) is not None:
                 columns.append(values)
         encoder.scaler = Scaler.fit(columns, linear)
         encoder.envelope = encoder._fit_envelope(columns)
@@ -91,34 +109,41 @@ class Encoder:
         x = np.column_stack([columns[j][rows] for j in judged])
         return Envelope.fit(self.scaler[judged].standardise(x), judged)
 
-    def _add_numbers(self, name: str, values: np.ndarray, kind: str) -> str:
+    def _add_numbers(self, name: str, column: pd.Series, kind: str) -> np.ndarray | None:
+        """Take a column of numbers or dates on, and return its values. None if it is of no use."""
+        clock = Clock.fit(column) if kind == "date" else None
+        values, local = _values(column, clock)
         seen = values[~np.isnan(values)]
         gaps = len(values) - len(seen)
-        if not len(seen):
-            return "not used, as it is empty"
-        if not gaps and np.ptp(seen) <= 1e-15 * np.abs(seen).max():
-            return "not used, as it is constant"
+        if not len(seen) or (not gaps and np.ptp(seen) <= 1e-15 * np.abs(seen).max()):
+            self.readings[name] = f"not used, as it is {'constant' if len(seen) else 'empty'}"
+            return None
         if many_valued(seen, 2):
             self.continuous.append(len(self.numbers))
         self.numbers.append(name)
         words = [kind]
-        if kind == "date":
-            self.cycles[name] = [cycle for cycle, period in CYCLES.items() if _turns(seen, period)]
-            words += ["trend"] + [f"time of {cycle}" for cycle in self.cycles[name]]
+        if column.dtype.kind == "m":
+            self.durations.append(name)
+            words = ["duration in seconds"]
+        if clock is not None:
+            self.clocks[name] = clock
+            self.cycles[name] = [cycle for cycle, period in CYCLES.items() if _turns(local, period)]
+            words = [clock.describe(), "trend", *(f"time of {cycle}" for cycle in self.cycles[name])]
         if gaps:
             self.gapped.append(name)
             words.append(f"gaps in {gaps} of {len(values)} rows")
-        return ", ".join(words)
+        self.readings[name] = ", ".join(words)
+        return values
 
-    def _add_categories(self, name: str, column: pd.Series) -> str:
-        codes, labels = as_labels(column)
+    def _add_categories(self, name: str, column: pd.Series, evidence: Evidence | None) -> str:
+        apart = [] if evidence is None else distinct_spellings(column, evidence)
+        codes, labels = as_labels(column, apart)
         counts = np.bincount(codes)
         if len(labels) < 2:
             return "not used, as it is constant"
-        filled = counts[int(labels[0] == GAP) :]
-        if len(filled) > max(0.8 * filled.sum(), 4):
-            return "not used, as it is a label that differs in nearly every row"
-        self.categories[name] = Categories.fit(name, labels, counts, self.linear)
+        if nearly_unique(counts[int(labels[0] == GAP) :]):
+            return _why_unused(column)
+        self.categories[name] = replace(Categories.fit(name, labels, counts, self.linear), apart=apart)
         return self.categories[name].describe()
 
     @cached_property
@@ -144,8 +169,8 @@ class Encoder:
         """How each column was read, a line each."""
         return [f"{name}: {reading}" for name, reading in self.readings.items()]
 
-    def _read(self, features: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
-        """The columns that matter under their training names, and the numbers among them."""
+    def _read(self, features: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray, dict[str, np.ndarray]]:
+        """The columns that matter under their training names, the numbers among them, and local times."""
         if features.columns.tolist() != self.columns:
             features = features.rename(columns=str)
             features = features[Header(features.columns).require(self.columns)].set_axis(self.columns, axis=1)
@@ -153,8 +178,17 @@ class Encoder:
         if not self.cycles and all(map(is_numeric, block.dtypes.tolist())):
             x = block.to_numpy(np.float64)
             if not np.isinf(x).any():
-                return features, x
-        return features, np.column_stack([_values(block[name], name in self.cycles) for name in self.numbers])
+                return features, x, {}
+        block, _ = parse_text(block, self.numbers, self.spellings)
+        for name, dtype in block.dtypes.items():
+            if dtype.kind in "mM" and name not in (self.durations if dtype.kind == "m" else self.clocks):
+                fault = "but it held another kind of value in training"
+                refuse(
+                    block[name].notna().to_numpy(), features[name], fault, "Write it as it was written then."
+                )
+        read = {name: _values(column, self.clocks.get(name)) for name, column in block.items()}
+        x = np.column_stack([values for values, _ in read.values()])
+        return features, x, {name: read[name][1] for name in self.cycles}
 
     def _filled(self, x: np.ndarray) -> np.ndarray:
         gaps = np.isnan(x)
@@ -168,19 +202,19 @@ class Encoder:
         """The network's inputs: float32, (n, n_outputs). Columns are found by name, and others ignored."""
         if not self.columns:
             return np.zeros((len(features), 1), np.float32)
-        features, x = self._read(features)
+        features, x, local = self._read(features)
         z = self.scaler.standardise(self._filled(x))
         blocks = [z if self.linear else self.scaler.soften(z), np.isnan(x[:, self._gapped])]
         for name, cycles in self.cycles.items():
             for cycle in cycles:
-                angle = 2 * np.pi * (x[:, self.numbers.index(name)] / CYCLES[cycle] % 1)
+                angle = 2 * np.pi * (local[name] / CYCLES[cycle] % 1)
                 blocks.append(np.nan_to_num(np.column_stack([np.sin(angle), np.cos(angle)])))
         blocks += [categories.transform(features[name]) for name, categories in self.categories.items()]
         return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
 
     def transform_error(self, features: pd.DataFrame, x_error: pd.DataFrame) -> np.ndarray:
         """Standard deviations of the outputs, to first order, from those of the features in `x_error`."""
-        _, x = self._read(features)
+        _, x, _ = self._read(features)
         slope = np.where(np.isnan(x), 0, self.scaler.slope(self._filled(x)))
         errors, header = np.zeros((len(x), self.n_outputs), np.float32), Header(self.readings)
         for given, error in x_error.loc[:, x_error.any()].items():
@@ -198,7 +232,7 @@ class Encoder:
         They are numbers far beyond the training range, new labels, missing values in a column that had none,
         and, among numbers that do not go together, those most responsible.
         """
-        features, x = self._read(features)
+        features, x, _ = self._read(features)
         z = self.scaler.standardise(x)
         far = self.scaler.outside(z) | (np.isnan(x) & ~self._gapped)
         if self.envelope is not None:
@@ -240,21 +274,44 @@ class Encoder:
         scaler = Scaler(**{name: np.array(value, np.float64) for name, value in state["scaler"].items()})
         categories = {name: Categories(**value) for name, value in state["categories"].items()}
         envelope = Envelope(**state["envelope"]) if state.get("envelope") else None
-        return replace(cls(**state), scaler=scaler, categories=categories, envelope=envelope)
+        clocks = {name: Clock(**value) for name, value in state["clocks"].items()}
+        return replace(cls(**state), scaler=scaler, categories=categories, envelope=envelope, clocks=clocks)
 
 
-def _codes(column: pd.Series, kind: str) -> bool:
-    """Whether a column holds ids. Their order means nothing, or only how the table was sorted."""
-    return kind == "number" and names_a_code(str(column.name)) and not (as_numbers(column) % 1 > 0).any()
+def _may_be_codes(column: pd.Series) -> bool:
+    if column.dtype.kind == "m" or not names_a_code(str(column.name)):
+        return False
+    return not (_values(column, None)[0] % 1 > 0).any()
 
 
-def _values(column: pd.Series, dates: bool) -> np.ndarray:
-    values = as_dates(column) / _SECONDS_A_DAY if dates else as_numbers(column)
+def _context(features: pd.DataFrame, coded: list[str]) -> np.ndarray:
+    """The features that are not in doubt, encoded without the targets' help."""
+    plain = features.drop(columns=coded)
+    return Encoder.fit(plain).transform(plain) if plain.shape[1] else np.zeros((len(plain), 0))
+
+
+def _why_unused(column: pd.Series) -> str:
+    cells = column.dropna()
+    if not isinstance(cells.iloc[0], list | tuple | dict | np.ndarray):
+        return "not used, as it is a label that differs in nearly every row"
+    if not isinstance(cells.iloc[0], dict) and cells.str.len().nunique() == 1:
+        raise InputError(
+            f"Column {column.name!r} holds vectors. Give each element a column, or leave it out."
+        )
+    return "not used, as it holds records, or lists of several lengths"
+
+
+def _values(column: pd.Series, clock: Clock | None) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers twice, or else the days since 1970 in UTC and in local time."""
+    if clock is not None:
+        instants, local = clock.read(column)
+        return instants / SECONDS_A_DAY, local / SECONDS_A_DAY
+    values = as_numbers(column)
     refuse(np.isinf(values), column, "but a feature must not be infinite", "Correct or empty that cell.")
-    return values
+    return values, values
 
 
 def _turns(days: np.ndarray, period: float) -> bool:
     """Whether the dates go round a cycle, in steps fine enough to see it."""
-    distinct = np.unique(days)
+    distinct = np.unique(days[~np.isnan(days)])
     return len(distinct) > 2 and np.ptp(distinct) >= 0.9 * period and np.diff(distinct).min() < 0.6 * period

@@ -8,15 +8,17 @@ from difflib import get_close_matches
 
 from torchregress.errors import InputError, unknown
 
+UNNAMED = "Unnamed: "
+
 
 def key(name: object) -> str:
-    """What is left of a name without its letter case, spaces and underscores.
+    """What is left of a name without its letter case, spaces, underscores and a header's leading #.
 
     Examples:
-        >>> key(" Lot area") == key("lot_area")
+        >>> key("# Lot area") == key("lot_area")
         True
     """
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", str(name)).casefold()).lstrip("#")
 
 
 class Header:
@@ -58,11 +60,13 @@ class Header:
 
 
 def names_a_code(name: str) -> bool:
-    """Whether a column's name says that its numbers are labels rather than amounts.
+    """Whether a column's name suggests that its numbers are labels rather than amounts.
 
     Examples:
-        >>> [names_a_code(name) for name in ("ID", "shop_id", "customerId", "zipcode", "acid", "price index")]
-        [True, True, True, True, False, False]
+        >>> [names_a_code(name) for name in ("ID", "shop_id", "customerId", "acid", "lines of code")]
+        [True, True, True, False, False]
     """
-    last = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name.strip())[-1].lower()
+    *words, last = (word.lower() for word in re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name.strip()))
+    if words[-1:] == ["of"]:
+        return False
     return last in ("id", "pid", "objid", "code", "zip", "zipcode", "postcode") or key(name) == "unnamed:0"

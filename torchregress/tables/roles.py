@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from torchregress.errors import InputError
-from torchregress.tables.delimited import UNNAMED
 from torchregress.tables.missing import declared_codes, without_codes
-from torchregress.tables.names import Header
+from torchregress.tables.names import UNNAMED, Header
 from torchregress.tables.reading import read_table
 from torchregress.tables.rows import Parts, Rows, numbers
 from torchregress.tables.selection import input_rows, labelled_rows, screen_batches

@@ -1,28 +1,75 @@
-"""How numbers and dates are spelled in text, and which spelling a whole column or file uses.
+"""How numbers, dates and durations are spelled in text.
 
-Every parser takes cleaned text and returns floats, NaN where a cell is not in its spelling. Dates are
-seconds since 1970 in UTC.
+Every parser takes cleaned text and returns floats, NaN where a cell is not in its spelling. Durations are
+seconds, and dates are seconds since 1970 on the clock that they were written by.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.api.types import infer_dtype
 
 GAPS = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "?", "-", "--", "–", "—", ".")
-RIVALS = {"number": ("point", "comma"), "date": ("day first", "month first")}
+RIVALS = {"number": ("point", "comma"), "date": ("day first", "month first"), "duration": ("duration",)}
 
 _NAMED_DAYS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%Y %b %d", "%b %Y", "%B %Y")
 _CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M%p", "%I:%M:%S%p")
+_ZONED = (
+    r"^(?P<clock>.{6,}[t ]\d[\d:.]*(?: ?[ap]m)?) ?"
+    r"(?:z|utc|gmt|(?:utc|gmt)?(?P<sign>[+-])(?P<hours>[01]?\d):?(?P<minutes>[0-5]\d)?)$"
+)
+_ELAPSED = r"\d+:[0-5]\d:[0-5]\d(\.\d+)?"
+_DURATION = rf"^-?(\d+ days?(,? \+?{_ELAPSED})?|{_ELAPSED}|p(\d+d)?t([\d.]+[hms])+)$"
+_REAL = ("floating", "integer", "mixed-integer-float", "decimal")
+
+
+def is_opaque(dtype: pa.DataType) -> bool:
+    """Whether Arrow cannot write the type as text: bytes, UUIDs, lists and records."""
+    tests = pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_nested
+    return isinstance(dtype, pa.BaseExtensionType) or any(test(dtype) for test in tests)
+
+
+def as_text(cells: pd.Series) -> pd.Series:
+    """Cells of any type as text. Bytes that are not text themselves are written in hexadecimal."""
+    if isinstance(cells.dtype, pd.ArrowDtype) and is_opaque(cells.dtype.pyarrow_dtype):
+        cells = pd.Series(pa.array(cells).to_pylist(), cells.index, object)
+    if cells.dtype == object and infer_dtype(cells) == "bytes":
+        cells = cells.map(_bytes_as_text, na_action="ignore")
+    return cells.astype("str")
+
+
+def _bytes_as_text(cell: bytes) -> str:
+    text = cell.decode(errors="surrogateescape")
+    return text if text.isprintable() else cell.hex()
+
+
+def keeping_numbers(cells: pd.Series) -> pd.Series:
+    """A column of objects as floats, or else as text in which its real numbers have only one reading.
+
+    Examples:
+        >>> keeping_numbers(pd.Series([1.234, "1.234"])).tolist()
+        ['1.2340', '1.234']
+    """
+    if cells.dtype != object:
+        return cells
+    if infer_dtype(cells) in _REAL:
+        return cells.where(cells.notna(), np.nan).astype(float)
+    written = cells.map(lambda cell: isinstance(cell, str | bytes)).astype(bool)
+    text = as_text(cells)
+    return (
+        text
+        if written.all()
+        else text.where(written, text.str.replace(r"^-?\d+\.\d{3}$", r"\g<0>0", regex=True))
+    )
 
 
 def clean(cells: pd.Series) -> pa.Array:
     """Cells as lower-case text in one Unicode form, without spaces around them, and null for a gap."""
-    text = pa.array(cells.astype("str"), pa.large_string(), from_pandas=True)
+    text = pa.array(as_text(cells), pa.large_string(), from_pandas=True)
     if isinstance(text, pa.ChunkedArray):
         text = text.combine_chunks()
     if pc.all(pc.string_is_ascii(text)).as_py() is False:
@@ -73,7 +120,10 @@ def _dates(text: pa.Array, days: tuple[str, ...]) -> np.ndarray:
     dated = pc.match_substring_regex(text, r"^(\d+[-/.]\d+[-/.]\d|\d{4}-\d\d$|[\d ./-]*[a-z]{3,9}[ .,/-]+\d)")
     if not pc.any(dated).as_py():
         return values
-    cells = pc.ascii_upper(pc.if_else(dated, text, None)).to_pandas()
+    text = pc.if_else(dated, text, None)
+    cells = pc.ascii_upper(
+        pc.coalesce(pc.struct_field(pc.extract_regex(text, _ZONED), "clock"), text)
+    ).to_pandas()
     values = _strptime(cells.where(cells.str.match(r"\d{4}[-/.]\d")), ["ISO8601"])
     rest = cells[np.isnan(values)].dropna()
     if len(rest):
@@ -84,11 +134,34 @@ def _dates(text: pa.Array, days: tuple[str, ...]) -> np.ndarray:
     return values
 
 
+def zone_offsets(text: pa.Array) -> np.ndarray:
+    """How many seconds each date's clock is ahead of UTC, NaN where it does not say.
+
+    Examples:
+        >>> zone_offsets(pa.array(["2024-01-31 10:00-05:30", "2024-01-31t10:00z", "2024-01-31"])).tolist()
+        [-19800.0, 0.0, nan]
+    """
+    _, sign, hours, minutes = pc.extract_regex(text, _ZONED).flatten()
+    size = 3600 * _floats(pc.utf8_lpad(hours, 1, "0")) + 60 * _floats(pc.utf8_lpad(minutes, 1, "0"))
+    return np.where(pc.equal(sign, "-").fill_null(False).to_numpy(zero_copy_only=False), 0 - size, size)
+
+
+def _durations(text: pa.Array) -> np.ndarray:
+    timed = pc.match_substring_regex(text, _DURATION)
+    if not pc.any(timed).as_py():
+        return np.full(len(text), np.nan)
+    # Python and pandas both count the clock forwards from a negative number of days, but only pandas says so.
+    text = pc.replace_substring_regex(pc.if_else(timed, text, None), r"^(-\d+ days?),? (\d)", r"\1 +\2")
+    cells = pc.if_else(pc.match_substring(text, "p"), pc.ascii_upper(text), text).to_pandas()
+    return pd.to_timedelta(cells, errors="coerce").dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
+
+
 PARSERS: dict[str, Callable[[pa.Array], np.ndarray]] = {
     "point": partial(_numbers, decimal=".", thousands=","),
     "comma": partial(_numbers, decimal=",", thousands="."),
     "day first": partial(_dates, days=("%d %m %Y", "%d %m %y", "%d.%m.%Y", "%d.%m.%y")),
     "month first": partial(_dates, days=("%m %d %Y", "%m %d %y")),
+    "duration": _durations,
 }
 
 
@@ -98,77 +171,9 @@ def present(text: pa.Array) -> pa.Array:
 
 
 def readable(text: pa.Array, kind: str) -> np.ndarray:
-    """Whether each cell is a number, or a date, in any spelling."""
-    first, second = RIVALS[kind]
-    found = ~np.isnan(PARSERS[first](text))
-    return found if found.all() else found | ~np.isnan(PARSERS[second](text))
-
-
-@dataclass
-class Census:
-    """The spellings that fit every cell of a column so far.
-
-    Attributes:
-        spellings: Those that read every cell.
-        kinds: "number" or "date", if every cell is one in some spelling or other.
-        doubt: A cell that two of the spellings read differently.
-        misfits: For each spelling ruled out, a cell that it cannot read.
-    """
-
-    spellings: set[str] = field(default_factory=lambda: set(PARSERS))
-    kinds: set[str] = field(default_factory=lambda: set(RIVALS))
-    doubt: str | None = None
-    misfits: dict[str, str] = field(default_factory=dict)
-
-    def update(self, text: pa.Array) -> "Census":
-        text = present(text)
-        # The first few cells rule out most spellings, and spare them the whole column.
-        for part in (text[:16], text[16:]):
-            for kind in RIVALS:
-                if len(part) and kind in self.kinds:
-                    self._examine(part, kind)
-        return self
-
-    def _examine(self, text: pa.Array, kind: str) -> None:
-        if kind == "number" and pc.all(pc.ascii_is_decimal(text)).as_py():
-            return
-        readings = {name: PARSERS[name](text) for name in RIVALS[kind] if name in self.spellings}
-        for name, values in readings.items():
-            if np.isnan(values).any():
-                self.spellings.remove(name)
-                self.misfits[name] = text[int(np.isnan(values).argmax())].as_py()
-        fitting = [values for name, values in readings.items() if name in self.spellings]
-        if len(fitting) == 2 and (differ := fitting[0] != fitting[1]).any():
-            self.doubt = self.doubt or text[int(differ.argmax())].as_py()
-        if not fitting and not readable(text, kind).all():
-            self.kinds.remove(kind)
-
-    @property
-    def kind(self) -> str | None:
-        return next((kind for kind in RIVALS if kind in self.kinds), None)
-
-    @property
-    def fitting(self) -> list[str]:
-        return [name for name in RIVALS[self.kind] if name in self.spellings] if self.kind else []
-
-    def settle(self, habits: Collection[str] = ()) -> str | None:
-        """The column's spelling, or None. `habits`, those that other columns prove, decide a doubt."""
-        fitting = self.fitting
-        if len(fitting) < 2 or self.doubt is None:
-            return fitting[0] if fitting else None
-        if len(usual := [name for name in fitting if name in habits]) == 1:
-            return usual[0]
-        # With nothing to suggest otherwise 1.234 is plain notation, as 1,234 and 01/02/2024 are not.
-        return "point" if self.kind == "number" and "," not in self.doubt else None
-
-    def complaint(self, name: object) -> str:
-        """Why a column of numbers or dates has no settled spelling."""
-        assert self.kind is not None
-        if self.kind == "number":
-            choice, cure = "a decimal comma or a thousands separator", "numbers as 1234.5"
-        else:
-            choice, cure = "the day or the month first", "dates as 2024-01-31"
-        if self.fitting:
-            return f"Column {name!r} is ambiguous: {self.doubt!r} could have {choice}. Write its {cure}."
-        first, second = (self.misfits[spelling] for spelling in RIVALS[self.kind])
-        return f"Column {name!r} mixes two spellings, as in {first!r} and {second!r}. Write its {cure}."
+    """Whether each cell is of a kind, in any spelling."""
+    found = np.zeros(len(text), bool)
+    for spelling in RIVALS[kind]:
+        if not found.all():
+            found |= ~np.isnan(PARSERS[spelling](text))
+    return found

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -15,7 +16,8 @@ import pyarrow.csv
 
 from torchregress.errors import InputError
 from torchregress.files import atomic
-from torchregress.tables.reading import PARQUET
+from torchregress.tables.parquet import PARQUET
+from torchregress.tables.spelling import as_text, is_opaque
 
 
 def write_batches(path: str | os.PathLike[str], frames: Iterable[pd.DataFrame]) -> None:
@@ -27,7 +29,7 @@ def write_batches(path: str | os.PathLike[str], frames: Iterable[pd.DataFrame]) 
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".tsv", ".txt", *PARQUET):
         raise InputError(f"Cannot tell which format {path} should have. End it in .csv, .tsv or .parquet.")
-    tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in frames)
+    tables = map(_table, frames)
     if (first := next(tables, None)) is None:
         raise InputError(f"There are no rows to write to {path}.")
     with atomic(path) as scratch, scratch.open("wb") as file:
@@ -35,6 +37,21 @@ def write_batches(path: str | os.PathLike[str], frames: Iterable[pd.DataFrame]) 
             _write_parquet(file, first, tables)
         else:
             _write_text(file, first, tables, "\t" if suffix == ".tsv" else ",")
+
+
+def _table(frame: pd.DataFrame) -> pa.Table:
+    table = pa.Table.from_pandas(frame, preserve_index=False)
+    # Each batch has its own dictionary, whose indices may be wider than the first's.
+    fields = [
+        field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+        for field in table.schema
+    ]
+    metadata = table.schema.pandas_metadata
+    for column in metadata["columns"]:
+        # pandas cannot read some of the names that it gives to Arrow's types.
+        if column["numpy_type"].endswith("[pyarrow]"):
+            column["numpy_type"] = "object"
+    return table.cast(pa.schema(fields, {"pandas": json.dumps(metadata)}))
 
 
 def _write_parquet(file: BinaryIO, first: pa.Table, rest: Iterator[pa.Table]) -> None:
@@ -66,6 +83,8 @@ def _is_number(dtype: pa.DataType) -> bool:
 
 
 def _defuse(cells: pa.Array) -> pa.Array:
+    if is_opaque(cells.type):
+        cells = pa.array(as_text(cells.to_pandas(types_mapper=pd.ArrowDtype)))
     text = pc.cast(cells, pa.string())
     number = pc.match_substring_regex(text, r"^[+-]([\d.,]*([eE][+-]?\d+)?|inf)$")
     return pc.if_else(number, text, pc.replace_substring_regex(text, r"^(\s*[-=+@]|[\t\r])", r"'\1"))
