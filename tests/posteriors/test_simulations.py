@@ -81,6 +81,14 @@ def test_nle_does_not_collapse_on_counts():
     assert scipy.stats.entropy(exact, found).mean() < 0.07
 
 
+@pytest.mark.parametrize("method", ["npe", "nle"])
+def test_a_simulators_round_number_is_data_and_no_code_for_a_missing_value(method):
+    theta = torch.randn(300)
+    x = (theta + torch.randn(300)).where(theta < 1, -999)
+    estimator = PosteriorEstimator(PRIOR, method, options=UNTRAINED).fit(theta, x)
+    assert estimator.facts_["n_simulations"] == 300 and not estimator.far_outside([-999.0])
+
+
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
@@ -90,7 +98,8 @@ def test_nle_does_not_collapse_on_counts():
         ("npe", {"dataset": "synthetic_censored"}, "no use"),
         ("npe", {"constraint": "non_negative"}, "no use"),
         ("npe", {"trainer.test_fraction": 0.2}, "no use"),
-        ("nle", {"+trainer.rows_in_memory": 60}, "no use"),
+        ("nle", {"trainer.checkpoint_seconds": 60}, "no use"),
+        ("nle", {"trainer.logger": {"_target_": "my.Logger"}}, "no use"),
         ("nle", {"calibration": "auto"}, "no use"),
         ("nre", {"calibration": "pit"}, "no use"),
         ("npe", {"method": "mse"}, "needs a density"),

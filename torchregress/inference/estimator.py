@@ -17,9 +17,9 @@ from torchregress.inference.options import check_options
 from torchregress.inference.resemblance import Resemblance
 from torchregress.inference.summaries import Summaries, as_numbers
 from torchregress.model import Model
+from torchregress.model.options import as_composed
 from torchregress.posteriors.posterior import DirectPosterior, Posterior
 from torchregress.posteriors.priors import Prior
-from torchregress.spec import _plain
 from torchregress.tables import Rows
 
 METHODS: dict[str, dict[str, str]] = {
@@ -129,13 +129,10 @@ class PosteriorEstimator:
             fit = training.fit_simulations(prior.encode(theta), vectors, options, training.has_ties(vectors))
         else:
             fit = training.fit_simulations(vectors, prior.encode(theta), options)
-        fit.model.spec["data"]["posterior"] = True
+        fit.model.spec["data"] |= {"posterior": True, "options": as_composed(self.options, fit.model.spec)}
         facts = {"density": fit.model.spec["method"]["name"]} | counts | fit.facts
-        settings = _plain({"random_state": self.random_state, "options": self.options})
         resemblance = Resemblance.fit(x.reshape(len(x), -1))
-        return self._adopt(
-            Fitted(self.method, settings, prior, summaries, fit.model, resemblance, success, facts)
-        )
+        return self._adopt(Fitted(self.method, prior, summaries, fit.model, resemblance, success, facts))
 
     def posterior(self, x_observed: Any, particles: int | None = None) -> Posterior:
         """The posteriors of n observations (n, ...), or of m for each parameter, (n, m, ...).
@@ -190,7 +187,7 @@ class PosteriorEstimator:
             embedding: A network like the one trained, if there was one. A copy gets the saved weights.
         """
         prior, fitted = files.read(path, prior, embedding)
-        random_state, options = fitted.settings.get("random_state"), fitted.settings.get("options")
+        random_state, options = fitted.model.spec["seed"], fitted.model.spec["data"].get("options")
         estimator = cls(prior, fitted.method, embedding=embedding, random_state=random_state, options=options)
         return estimator._adopt(fitted)
 

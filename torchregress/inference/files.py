@@ -26,10 +26,9 @@ Priors = Distribution | Sequence[Distribution]
 
 @dataclass(frozen=True)
 class Fitted:
-    """All that a fit learns, and the settings that would repeat it."""
+    """All that a fit learns."""
 
     method: str
-    settings: dict[str, Any]
     prior: Prior
     summaries: Summaries
     model: Model
@@ -42,7 +41,6 @@ def write(path: str | os.PathLike[str], fitted: Fitted) -> None:
     """Write plain data and tensors, atomically."""
     own = {
         "method": fitted.method,
-        "settings": fitted.settings,
         "facts": fitted.facts,
         "d": fitted.prior.d,
         "stretch": fitted.prior.stretch,
@@ -78,9 +76,7 @@ def read(
         _require(not resemblance or _shapes(resemblance) == resemblance.shapes(math.prod(own["shape"])))
         _require(not success or _shapes(success) == success.shapes(working_d))
         summaries = _read_summaries(path, own, embedding)
-        return given, Fitted(
-            own["method"], own["settings"], prior, summaries, model, resemblance, success, own["facts"]
-        )
+        return given, Fitted(own["method"], prior, summaries, model, resemblance, success, own["facts"])
     except InputError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

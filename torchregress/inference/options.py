@@ -18,7 +18,13 @@ DEFAULTS = {
 FOR_TIES = {"method.bend": True, "method.point_masses": True}
 """For a density of simulations that many rows share, such as counts, on which a plain one would collapse."""
 
-_UNUSED = ("method.region", "trainer.test_fraction", "trainer.rows_in_memory")
+_UNUSED = (
+    "method.region",
+    "trainer.test_fraction",
+    "trainer.logger",
+    "trainer.checkpoint_seconds",
+    "trainer.rows_in_memory",
+)
 
 
 def with_defaults(options: Spec, ties: bool = False) -> Spec:
@@ -41,8 +47,8 @@ def check_options(method: str, options: Spec, embedded: bool) -> None:
     if spec["calibration"]["name"] == "none" or (method in ("npe", "nle") and spec["calibration"].get("law")):
         used.add("calibration")
     for key in options:
-        group, _, name = key.lstrip("+").partition(".")
-        if group in used and f"{group}.{name}" not in _UNUSED:
+        group, _, name = key.partition(".")
+        if group in used and key not in _UNUSED:
             continue
         value, usual = ((each[group] or {}).get(name) if name else each[group] for each in (spec, default))
         if value is not None and value != usual:

@@ -83,11 +83,7 @@ def choose_coordinates(priors: Sequence[Prior], features: Tensor, theta: Tensor,
 
 
 def _general(options: Spec) -> Spec:
-    return {
-        key: value
-        for key, value in options.items()
-        if key == "seed" or key.lstrip("+").startswith("trainer.")
-    }
+    return {key: value for key, value in options.items() if key == "seed" or key.startswith("trainer.")}
 
 
 def choose_density(rows: Rows, options: Spec) -> Spec:

@@ -12,4 +12,4 @@ def upgrade_posterior(own: dict[str, Any]) -> None:
     centre = summaries["centre"] if own["embedded"] else summaries["centre"].expand(own["shape"])
     summaries["low"] = centre - _REACH * summaries["spread"]
     summaries["high"] = centre + _REACH * summaries["spread"]
-    own |= {"settings": {}, "probe": None, "resemblance": None, "success": None}
+    own |= {"probe": None, "resemblance": None, "success": None}
