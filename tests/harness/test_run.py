@@ -100,7 +100,7 @@ def test_names_stay_text_and_readings_are_printed(train, table, capsys):
         (["trainer.max_steps=1"], "+trainer.max_steps"),
         (["+trainer.max_step=1"], "Did you mean 'trainer.max_steps'"),
         (["+trainer.strategy=ddp"], "trainer=ddp"),
-        (["+trainer.gradient_clip_val=5"], "clipped at norm 1"),
+        (["+trainer.gradient_clip_val=much"], "gradient_clip_val"),
         (["+trainer.limit_train_batches=-1"], "limit_train_batches"),
         (["+trainer.callbacks=[{_target_:nowhere.Nothing}]"], "nowhere"),
         (["+trainer.callbacks=[{_target_:pathlib.Path}]"], "not a Lightning callback"),

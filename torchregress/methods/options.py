@@ -45,7 +45,6 @@ _REFUSED = {
         "reload_dataloaders_every_n_epochs",
     ),
 }
-_OWN_CLIPPING = 1.0
 
 
 def extra_keys(settings: Spec) -> list[str]:
@@ -74,16 +73,4 @@ def lightning_options(settings: Spec) -> Spec:
                 f"trainer.{key} takes objects only on the command line. In Python, give them to a Trainer "
                 "of your own, with RegressionModule."
             )
-    _check_clipping(options)
     return options
-
-
-def _check_clipping(options: Spec) -> None:
-    limit = options.get("gradient_clip_val")
-    if limit is None and "gradient_clip_algorithm" not in options:
-        return
-    if not isinstance(limit, int | float) or not 0 < limit <= _OWN_CLIPPING:
-        raise InputError(
-            f"Gradients are always clipped at norm {_OWN_CLIPPING:g}, so trainer.gradient_clip_val must be "
-            f"above 0 and at most that, not {limit!r}."
-        )
