@@ -51,7 +51,8 @@ class Band(Calibrator):
         censoring: The least and the greatest limit of left censoring, then those of right censoring, (4, d).
     """
 
-    _saved = (*Calibrator._saved, "censoring", "_normalized", "_scaled", "_levels", "_width")
+    _optional = ("_scaled", "_levels", "_width")
+    _saved = (*Calibrator._saved, "censoring", "_normalized", *_optional)
 
     def __init__(self, alpha: float = 0.1, normalize_fn: Callable[[Any, Any], Tensor] | None = None) -> None:
         super().__init__(alpha)

@@ -44,6 +44,8 @@ class Calibrator(Resizable):
 
     registry: ClassVar[dict[str, type["Calibrator"]]] = {}
     _saved: ClassVar[tuple[str, ...]] = ("alpha", "_aim", "labels", "_sizes")
+    _optional: ClassVar[tuple[str, ...]] = ()
+    """Those of `_saved` that a state of release 0.1.0 lacks."""
     scores: Tensor
     weights: Tensor
 
@@ -257,9 +259,9 @@ class Calibrator(Resizable):
         return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        saved = json.loads(bytes(state.tolist()))
+        saved = dict.fromkeys(self._optional) | json.loads(bytes(state.tolist()))
         for name in self._saved:
-            setattr(self, name, saved.get(name))
+            setattr(self, name, saved[name])
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha:g}, n_calibration={self.n_calibration}"

@@ -77,7 +77,7 @@ class RegressionModule(LightningModule):
     def prediction_and_target(self, batch: Batch | Sequence[Tensor]) -> tuple[Any, Tensor]:
         """The default `predict` of the callbacks."""
         if not _has_members(batch):
-            x, y, _ = self._unpacked(batch)
+            x, y, _ = self._unpacked(batch if isinstance(batch, Mapping) else batch[:2])
             return self.prediction(x), y
         assert isinstance(batch, dict)
         if "lower" in batch:
