@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from torchregress import InputError, Regressor, load
 from torchregress.cli import main
+from torchregress.data import streaming
 from torchregress.tables import Roles, Rows
 from torchregress.tables.missing import suspects, without_codes
 
@@ -129,7 +130,7 @@ def test_declared_codes_are_missing_values_in_the_commands(table):
         spoiled(table[200:], value).to_csv(f"{name}.csv", index_label="nr")
         main(f"calibrate model=run2/model.pt input={name}.csv output={name}.pt".split())
         main(f"predict model={name}.pt input={name}.csv output={name}_out.csv".split())
-        results.append(pd.read_csv(f"{name}_out.csv").drop(columns="in_region"))
+        results.append(pd.read_csv(f"{name}_out.csv"))
     pd.testing.assert_frame_equal(*results)
 
 
@@ -178,3 +179,20 @@ def test_rows_of_weight_zero_are_absent_from_a_file_and_a_report(table, junk):
     assert model.report(junk[["x"]][:22], junk.y[:22], sample_weight=junk.w[:22])["n_test"] == 20
     with pytest.raises(InputError, match="shift_weights"):
         model.calibrate(table[["x"]], table.y + 0.01, sample_weight=table.x)
+
+
+def test_a_streamed_file_is_judged_as_a_whole(table, monkeypatch):
+    monkeypatch.setattr(streaming, "_CELLS_AT_ONCE", 100)
+
+    def remainder(y, missing=None):
+        table.assign(y=y).to_parquet("rows.parquet")
+        rows, rest = streaming.read_rows("rows.parquet", Roles(target="y", missing=missing), limit=30)
+        return np.concatenate([rows.y, *(batch.y for batch in rest._rows())])
+
+    coded = table.y.mask(table.index.isin([7, 390]), -200)
+    with pytest.raises(InputError, match="repeats -200"):
+        remainder(coded)
+    assert sorted(remainder(coded, [-200])[:, 0]) == sorted(coded[coded > 0])
+    assert sorted(remainder(coded, [])[:, 0]) == sorted(coded)
+    # Within its own batch, -10 is the only negative value.
+    assert len(remainder(np.r_[-10, -10, table.y[2:-1], -3])) == 400

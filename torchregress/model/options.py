@@ -59,10 +59,11 @@ def recover(spec: Spec) -> Spec | None:
     defaults = compose(base)
     groups = {group: _nearest(group, spec[group]) for group in _GROUPS if spec[group] != defaults[group]}
     chosen, settings = _flat(compose(base | groups)), _flat(spec)
+    # The trainer alone takes keys that the defaults lack, which are Lightning's own.
     changes = {
-        key: settings[key]
-        for key, value in chosen.items()
-        if settings.get(key, value) != value
+        key: value
+        for key, value in settings.items()
+        if (value != chosen[key] if key in chosen else key.startswith("trainer."))
         and key not in ("seed", "coverage", *_INCIDENTAL)
         and not _why_unused(key)
     }

@@ -68,13 +68,13 @@ def screen(
 
     Args:
         batches: A whole table in pieces, each with its columns by role and without the declared codes.
+            All are consumed.
         outcomes: The roles whose columns hold targets.
     """
-    if codes == []:
-        return []
+    roles = () if codes == [] else (*outcomes, "features")
     extremes: dict[tuple[str, str], np.ndarray] = {}
     for parts in batches:
-        for role in [role for role in (*outcomes, "features") if role in parts]:
+        for role in [role for role in roles if role in parts]:
             for name, column in parts[role].items():
                 if (values := _amounts(column)) is not None:
                     extremes[role, name] = _extremes(np.append(extremes.get((role, name), []), values))
