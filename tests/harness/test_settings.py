@@ -71,6 +71,15 @@ def test_a_config_of_ones_own_keeps_its_data_set_in_a_sweep(train, table, conf):
     assert sorted(os.listdir()) == ["conf", "sw"]
 
 
+def test_resuming_refuses_a_config_that_has_changed(train, table, conf):
+    command = [*conf, "--config-name", "mine", f"dataset.path={table}"]
+    assert train(*command, "output_dir=run") is None
+    assert train(*command, "resume=run") is None
+    with Path("conf/mine.yaml").open("a") as file:
+        file.write("coverage: 0.5\n")
+    assert "cannot take coverage=0.5" in train(*command, "resume=run")
+
+
 def test_settings_are_interpolated(train, quick, table, monkeypatch):
     monkeypatch.setenv("STUDY", "study")
     paths = [

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -82,14 +83,20 @@ def data_digest(spec: Spec) -> str | None:
 
 def code_digest(spec: Spec) -> str:
     """The SHA-256 of this package's source, and of the files that define the user's parts in a spec."""
-    files = set(PACKAGE.rglob("*.py"))
+    files = set[Path]()
     ancestors = {each for kind in (*_registered(spec), *classes(spec)) for each in kind.__mro__}
     for ancestor in ancestors:
         if ancestor.__module__.partition(".")[0] not in _LIBRARIES:
             # A class that was typed at a prompt has no file.
             with suppress(TypeError, OSError):
                 files.add(Path(inspect.getfile(ancestor)))
-    return _combined(sorted(file_digest(file) for file in files if file.is_file()))
+    return _combined([_package_digest(), *sorted(file_digest(file) for file in files if file.is_file())])
+
+
+@cache
+def _package_digest() -> str:
+    """Taken once, since an edit does not change the code of a sweep that is running."""
+    return _combined(sorted(map(file_digest, PACKAGE.rglob("*.py"))))
 
 
 def _registered(spec: Spec) -> Iterator[type]:

@@ -1,6 +1,6 @@
 """`resume=FOLDER`: the settings of an earlier run, with which it goes on."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from torchregress.errors import InputError
 from torchregress.harness.arguments import key_of
 from torchregress.harness.folders import read_config
 from torchregress.harness.provenance import INCIDENTAL, data_digest
-from torchregress.spec import Spec, names_class
+from torchregress.spec import Spec, choices, compose, names_class
 
 _FREE = {"resume", "objective", "dataset.path", *(f"trainer.{key}" for key in INCIDENTAL["trainer"])}
 
@@ -18,21 +18,18 @@ def resumed(given: Spec, overrides: Sequence[str]) -> Spec:
     folder = Path(str(given["resume"]))
     spec = read_config(folder)
     record, keys = spec["provenance"], set()
-    for override in overrides:
-        key = key_of(override)
+    named = [*map(key_of, overrides), *_from_own_configs(given, overrides)]
+    for key in named:
         if key == "trainer":
             keys |= {"trainer.devices"}
         elif free := next((name for name in _FREE if f"{key}.".startswith(f"{name}.")), None):
             keys.add(free)
         elif _setting(given, key) != _setting(spec, key):
             raise InputError(
-                f"A resumed run keeps its settings, so it cannot take {override}. Drop it, or start anew."
+                f"A resumed run keeps its settings, so it cannot take {key}={_setting(given, key)}. "
+                "Drop it, or start anew."
             )
-    # What the user's own configs say again is not taken from the saved file either.
-    repeated = {
-        f"trainer.{key}" for key, value in spec["trainer"].items() if given["trainer"].get(key) == value
-    }
-    require_given_again(spec["trainer"], keys | repeated)
+    require_given_again(spec["trainer"], named)
     if "data_path" in record and not Path(str(spec["dataset"]["path"])).exists():
         spec["dataset"]["path"] = record["data_path"]
     for group, _, key in (name.rpartition(".") for name in keys):
@@ -56,6 +53,15 @@ def require_given_again(saved: Spec, given: Collection[str]) -> None:
                 f"This run had its own {key}, and no class is ever imported on the word of a saved file. "
                 f"Give trainer.{key} again{', or trainer.logger=csv' if key == 'logger' else ''}."
             )
+
+
+def _from_own_configs(given: Spec, overrides: Sequence[str]) -> Iterator[str]:
+    """The dotted keys at which the settings differ from those of the package's own configs."""
+    pairs = (word.partition("=")[::2] for word in overrides)
+    stock = compose({group: name for group, name in pairs if group in given and name in choices(group)})
+    for name in given.keys() - INCIDENTAL[""]:
+        keys = [f"{name}.{key}" for key in given[name]] if isinstance(given[name], dict) else [name]
+        yield from (key for key in keys if _setting(given, key) != _setting(stock, key))
 
 
 def _setting(spec: Any, key: str) -> Any:

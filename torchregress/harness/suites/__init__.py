@@ -36,8 +36,8 @@ def run_suite(spec: Spec, folder: RunFolder, in_sweep: bool = False) -> None:
     suite = _module(spec)
     jobs = suite.jobs(spec)
     # What other code computed is not reused.
-    code = code_digest(spec)[:10]
-    paths = [folder.jobs / f"{index}-{code}.json" for index in range(len(jobs))]
+    code = folder.config["provenance"]["code_sha256"] = code_digest(spec)
+    paths = [folder.jobs / f"{index}-{code[:10]}.json" for index in range(len(jobs))]
     waiting = [index for index, path in enumerate(paths) if not path.exists()]
     if len(waiting) < len(jobs):
         print(f"Skipped {len(jobs) - len(waiting)} of {len(jobs)} jobs, which had finished.")
