@@ -18,6 +18,9 @@ NO_SIZES = (np.inf, 0.0)
 _OUT_OF_SCALE = 10
 """Two readings of a number differ by a factor of 1000, so this leaves room for new extremes."""
 
+_GROUPED = {r"^-?\d{3}$", r"\.\d\d0$"}
+"""950 beside 1.250. Whatever writes decimals either pads them all with zeros or pads none."""
+
 
 @dataclass
 class Census:
@@ -28,6 +31,7 @@ class Census:
         expected: The sizes of the column's numbers in training.
         spellings: Those that read every cell.
         doubt: A cell that two of the spellings read differently.
+        forms: Which of `_GROUPED` the cells have shown, while they are in doubt.
         misfits: For each spelling ruled out, a cell that it cannot read.
         sizes: Those of the numbers, as each spelling reads them.
         count: How many numbers there are, other than zero.
@@ -38,6 +42,7 @@ class Census:
     expected: Sizes = NO_SIZES
     spellings: set[str] = field(default_factory=lambda: set(PARSERS))
     doubt: str | None = None
+    forms: set[str] = field(default_factory=set)
     misfits: dict[str, str] = field(default_factory=dict)
     sizes: dict[str, Sizes] = field(default_factory=dict)
     count: int = 0
@@ -65,6 +70,10 @@ class Census:
         fitting = list(readings.values())
         if len(fitting) == 2 and (differ := fitting[0] != fitting[1]).any():
             self.doubt = self.doubt or text[int(differ.argmax())].as_py()
+        if len(fitting) == 2 and kind == "number":
+            self.forms.update(
+                form for form in _GROUPED if pc.any(pc.match_substring_regex(text, form)).as_py()
+            )
         if fitting and kind == "number":
             self._measure(readings)
         if not fitting and not readable(text, kind).all():
@@ -106,15 +115,14 @@ class Census:
         if (favoured := self.favoured(*hints)) or not self.fitting:
             return favoured
         # With nothing to suggest otherwise 1.234 is plain notation, as 1,234 and 01/02/2024 are not.
-        if self.doubt is None or (self.kind == "number" and "," not in self.doubt):
-            return self.fitting[0]
-        return None
+        plain = self.kind == "number" and "," not in (self.doubt or "") and self.forms != _GROUPED
+        return self.fitting[0] if self.doubt is None or plain else None
 
     def complaint(self, name: object) -> str:
         """Why a column of numbers or dates has no settled spelling."""
         assert self.kind is not None
         if self.kind == "number":
-            choice, remedy = "a decimal comma or a thousands separator", "numbers as 1234.5"
+            choice, remedy = "a decimal mark or a thousands separator", "numbers as 1234.5"
         else:
             choice, remedy = "the day or the month first", "dates as 2024-01-31"
         if self.fitting:

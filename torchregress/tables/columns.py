@@ -116,13 +116,22 @@ def _label(text: str) -> str:
     return re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", " ".join(text.split())).removesuffix(".")
 
 
-def as_spellings(column: pd.Series) -> tuple[np.ndarray, list[str], list[str]]:
-    """Each row's index into the column's distinct cells, how those are spelled, and the labels they spell."""
+def _distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series, list[str]]:
+    """Each row's index into the column's distinct cells, those as text, and the label of each."""
     cells = as_text(column) if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype) else column
     codes, distinct = pd.factorize(cells, use_na_sentinel=False)
     text = as_text(pd.Series(distinct))
-    spellings = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in text.fillna(GAP).tolist()]
-    return codes, spellings, [GAP if cell is None else _label(cell) for cell in clean(text).to_pylist()]
+    return codes, text, [GAP if cell is None else _label(cell) for cell in clean(text).to_pylist()]
+
+
+def _spellings(text: pd.Series) -> list[str]:
+    return [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in text.fillna(GAP).tolist()]
+
+
+def as_spellings(column: pd.Series) -> tuple[np.ndarray, list[str], list[str]]:
+    """Each row's index into the column's distinct cells, how those are spelled, and the labels they spell."""
+    codes, text, labels = _distinct(column)
+    return codes, _spellings(text), labels
 
 
 def as_labels(column: pd.Series, apart: Collection[str] = ()) -> tuple[np.ndarray, list[str]]:
@@ -136,9 +145,11 @@ def as_labels(column: pd.Series, apart: Collection[str] = ()) -> tuple[np.ndarra
         >>> codes.tolist(), labels
         ([3, 0, 3, 2, 1], ['', 'AA', 'Aa', 'oslo'])
     """
-    codes, spellings, labels = as_spellings(column)
-    kept = [spelling if label in apart else label for spelling, label in zip(spellings, labels, strict=True)]
-    merged, distinct = pd.factorize(np.array(kept, dtype=object), sort=True)
+    codes, text, labels = _distinct(column)
+    if apart:
+        pairs = zip(_spellings(text), labels, strict=True)
+        labels = [spelling if label in apart else label for spelling, label in pairs]
+    merged, distinct = pd.factorize(np.array(labels, dtype=object), sort=True)
     return merged[codes], distinct.tolist()
 
 

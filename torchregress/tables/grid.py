@@ -91,7 +91,7 @@ def no_rows(path: Path) -> InputError:
 
 
 def body(chunks: Iterable[pd.DataFrame], names: list[str], path: Path, advice: str) -> Iterator[pd.DataFrame]:
-    """The text under a header, named, without empty rows and comments, and with the chunks' own index.
+    """The text under a header, named, without empty rows and remarks, and with the chunks' own index.
 
     Args:
         advice: What to do about a row that is longer than the header.
@@ -99,7 +99,7 @@ def body(chunks: Iterable[pd.DataFrame], names: list[str], path: Path, advice: s
     count, last = 0, None
     for chunk in chunks:
         chunk = _without_empty_rows(chunk)
-        if len(names) > 1 and (remarks := chunk.iloc[:, 0].str.startswith("# ")).any():
+        if len(names) > 1 and (remarks := chunk.iloc[:, 0].str.startswith(("# ", "```"))).any():
             chunk = chunk[~remarks | chunk.index.isin(_without_empty_rows(chunk.iloc[:, 1:]).index)]
         if len(overflowing := _without_empty_rows(chunk.iloc[:, len(names) :])):
             raise InputError(

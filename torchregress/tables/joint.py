@@ -62,7 +62,7 @@ class Envelope:
         """
         marked = np.zeros(z.shape, bool)
         if (outside := self.outside(z)).any():
-            cells = np.ix_(outside, self.columns)
+            cells = np.ix_(outside, np.array(self.columns))
             precision = np.transpose(self.whitener) @ self.whitener
             surprise = np.abs((z[cells] - self.centre) @ precision) / np.sqrt(np.diag(precision))
             marked[cells] = surprise >= _NEARLY_AS_RESPONSIBLE * surprise.max(1, keepdims=True)

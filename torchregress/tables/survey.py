@@ -173,7 +173,7 @@ class Survey:
             spelling = census.settle(*hints)
             if spelling is None or (column.whole and column.inexact):
                 continue
-            if census.kind == "duration" and self._remembered.get(key(name), {}).get("greatest"):
+            if census.kind == "duration" and census.expected != NO_SIZES:
                 raise InputError(
                     f"Column {name!r} holds durations, but plain numbers in training. Write it as those."
                 )
