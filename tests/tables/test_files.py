@@ -17,6 +17,7 @@ from torchregress.data.streaming import read_whole
 from torchregress.errors import InputError
 from torchregress.tables import Encoder, Layout, Roles, read_batches, read_table, write_batches
 from torchregress.tables.columns import as_numbers
+from torchregress.tables.locating import locate
 
 CLEAN = """id,home town,x,day,y
 007,Oslo,1.25,2024-01-02,3.5
@@ -147,6 +148,8 @@ LAYOUTS = {
     "a column called #": "#,x,town,y\n" + numbered(COMMAS, "1234", ","),
     "ids with #": "id,x,town,y\n" + numbered(COMMAS, ["#1", "#2", "3", "#N/A"], ","),
     "R's write.table": '"x" "town" "y"\n' + numbered(ROWS, ['"1"', '"2"', '"3"', '"4"']),
+    "R's sampled rows": '"id","x","town","y"\n'
+    + numbered(numbered(COMMAS, "5678", ","), ['"9"', '"2"', '"7"', '"4"'], ","),
     "R's row names": "x,town,y\n" + numbered(COMMAS, "abcd", ","),
     "R's write.csv": '"","x","town","y"\n' + numbered(COMMAS, "1234", ","),
 }
@@ -221,6 +224,8 @@ def test_numbers_can_be_names_and_no_names_are_needed(save):
         (ROWS, {}, "no header"),
         ("1,1,0\n2,1,1\n", {}, "no header"),
         ("x,y\n1,5,3\n1,25,4\n2,5,4\n", {}, "more cells"),
+        ("id,y\nA,1,5\nB,2,5\nC,3,5\n", {}, "more cells"),
+        ("town,y\nOslo,1,5\n", {}, "more cells"),
         ("x  town  y\n" + ROWS.replace("Bern", "    "), {}, "Row 2 .* 2 cells"),
         ("x  town  y\n" + ROWS.replace("Bern", "New York"), {}, "Row 2 .* 4 cells"),
         ('x\tnote\ty\n1\t"big\t2\n2\tsmall\t3\n3\t5"\t4\n4\tok\t5\n', {}, "row 1 .* 'note' .* 3 rows one"),
@@ -290,6 +295,8 @@ def test_a_sheet_is_chosen_and_named(tmp_path):
     assert "'Old', one of 2" in read_whole(path, Roles(target="y")).notes[0]
     for layout in (Layout(sheet="new"), Layout(sheet=2, header=2)):
         assert_table(path, layout)
+    for remembered, chosen in [("New", "New"), ("Gone", "Old")]:
+        assert locate(path, ["x"], Layout(), Layout(sheet=remembered))[0].sheet == chosen
     with pytest.raises(InputError, match=r"Unknown sheet 'Neu'.*New, Old"):
         read_table(path, layout=Layout(sheet="Neu"))
     path.write_text("x,y\n1,2\n")

@@ -26,11 +26,16 @@ _REMARK = re.compile(r"\s*#(?!N/A)")
 
 
 class Record(NamedTuple):
-    """A row that is not empty, the number of lines up to its end, and whether it starts with #."""
+    """A row that is not empty, the number of lines up to its end, and its last line."""
 
     cells: grid.Row
     end: int
-    marked: bool
+    line: str
+
+    @property
+    def marked(self) -> bool:
+        """Whether it starts with #."""
+        return bool(_REMARK.match(self.line))
 
 
 @dataclass
@@ -56,7 +61,7 @@ class Dialect:
             rows = [(end, [cell.strip() for cell in row]) for end, row in self.split(lines)]
         except csv.Error:
             return []
-        return [Record(row, end, bool(_REMARK.match(lines[end - 1]))) for end, row in rows if any(row)]
+        return [Record(row, end, lines[end - 1]) for end, row in rows if any(row)]
 
 
 @contextmanager
@@ -138,8 +143,10 @@ def _names(records: list[Record], separator: str, layout: Layout, path: Path) ->
         names, repeated = grid.supplied_names(layout, [record.cells for record in unmarked], path)
         remarks = [record.end for record in records if record.end < unmarked[0].end]
         return names, unmarked[0].end if repeated else max(remarks, default=0)
-    rows = [record.cells for record in unmarked if record.end > header.end]
-    return grid.names_of([""] * grid.has_row_names(header.cells, rows) + header.cells), header.end
+    below = [record for record in unmarked if record.end > header.end]
+    quoted = all(record.line.startswith('"') for record in [header, *below[:1]])
+    labelled = grid.has_row_names(header.cells, [record.cells for record in below], quoted, separator == ",")
+    return grid.names_of(["", *header.cells] if labelled else header.cells), header.end
 
 
 def _is_padded(lines: list[str], end: int, separator: str, width: int) -> bool:

@@ -16,7 +16,7 @@ HEAD_ROWS = 200
 
 Row = list[str]
 
-_FEWEST_NUMBERED_ROWS = 3
+_FEWEST_ROWS_BETWEEN_COMMAS = 3
 
 
 def is_value(cell: str) -> bool:
@@ -54,17 +54,23 @@ def find_header(rows: Sequence[Row]) -> int:
     return 0
 
 
-def has_row_names(header: Row, rows: Sequence[Row]) -> bool:
-    """Whether each row starts with a label of its own that the header has no name for, as R writes them."""
+def has_row_names(header: Row, rows: Sequence[Row], quoted: bool = False, commas: bool = False) -> bool:
+    """Whether each row starts with a label of its own that the header has no name for, as R writes them.
+
+    Args:
+        quoted: Whether the file quotes its text, so that a separator too many is no accident.
+        commas: Whether it has commas between its cells. A decimal comma then makes each row longer too.
+    """
     labels = [row[0] for row in rows]
     if not rows or any(len(row) != len(header) + 1 for row in rows) or not any(row[-1] for row in rows):
         return False
-    if not all(map(is_value, labels)):
+    if quoted:
         return len(set(labels)) == len(labels)
-    # An unquoted decimal comma makes each row a cell longer too, but then its first cells count nothing.
-    if not all(label.isdecimal() for label in labels) or names_a_code(header[0]):
+    if commas and (names_a_code(header[0]) or len(rows) < _FEWEST_ROWS_BETWEEN_COMMAS):
         return False
-    return len(rows) >= _FEWEST_NUMBERED_ROWS and all(int(a) < int(b) for a, b in pairwise(labels))
+    if all(map(is_value, labels)):
+        return all(map(str.isdecimal, labels)) and all(int(a) < int(b) for a, b in pairwise(labels))
+    return len(set(labels)) == len(labels)
 
 
 def names_of(header: Row) -> list[str]:

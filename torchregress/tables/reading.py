@@ -1,6 +1,7 @@
 """Reading text files, workbooks and Parquet, whole or in batches, with one spelling for each column."""
 
 import csv
+import gzip
 import lzma
 import os
 import tarfile
@@ -25,7 +26,7 @@ from torchregress.tables.workbook import WORKBOOKS, sheet_batches, sheet_columns
 SETTINGS_OF = {"Parquet": (), "a workbook": ("header", "sheet"), "text": ("separator", "header", "encoding")}
 """The settings of a `Layout` that each format has a use for."""
 
-_DAMAGED = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+_DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
 
 def read_table(

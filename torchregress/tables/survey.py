@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from torchregress.errors import InputError
 from torchregress.tables.census import NO_SIZES, Census
 from torchregress.tables.columns import is_numeric
-from torchregress.tables.names import key
+from torchregress.tables.names import Header, key
 from torchregress.tables.spelling import PARSERS, RIVALS, as_text, clean, keeping_numbers, zone_offsets
 
 _ATTRIBUTE = "torchregress.spellings"
@@ -225,6 +225,9 @@ def parse_outcomes(
     features = parts["features"]
     amounts = [role for role in _AMOUNTS if role in parts]
     roles = ["features", *amounts] if remembered is None else amounts
+    for role in roles:
+        if parts[role].columns.has_duplicates:
+            Header(parts[role].columns)
     unread = {(role, name): parts[role][name] for role in roles for name in _unread(parts[role])}
     # A target that is named like a feature leaves the name to the feature.
     names = {
