@@ -14,7 +14,7 @@ from torchregress.errors import InputError
 from torchregress.losses import Loss
 from torchregress.methods import fit
 from torchregress.metrics import coverage_range
-from torchregress.model import build_loss, point
+from torchregress.model import build_loss
 from torchregress.model.parts import has_law
 from torchregress.predictions import in_units
 from torchregress.spec import choices, compose
@@ -125,7 +125,7 @@ def test_variance_is_aleatoric_plus_epistemic(method):
     model.backbone.intercepts[0, :, : model.loss.n_locations(1)] += 0.5
     aleatoric, epistemic = model.uncertainty(rows)
     members = model.loss.predict_members(model.outputs(model.inputs(rows)))
-    first, second = (point(in_units(member, model.units)) for member in members)
+    first, second = (in_units(member, model.units).point() for member in members)
     assert (epistemic > 0).all()
     # Members that are pooled by their scores, rather than mixed, give a narrower law than their sum.
     torch.testing.assert_close(epistemic, (first - second) ** 2 / 4, rtol=0.5, atol=0)
@@ -148,7 +148,7 @@ def test_one_member_is_the_whole_ensemble(method):
     if not list(model.loss.parameters()):
         outputs = model.outputs(model.inputs(rows))
         once, thrice = (model.loss.predict(outputs.expand(count, -1, -1)) for count in (1, 3))
-        torch.testing.assert_close(point(thrice), point(once))
+        torch.testing.assert_close(thrice.point(), once.point())
 
 
 def test_a_law_has_mass_one_and_its_mean_in_the_users_units(method):

@@ -8,7 +8,6 @@ from torch.testing import assert_close
 from torchregress import metrics
 from torchregress.calibration import CQR
 from torchregress.errors import InputError
-from torchregress.model import summaries
 from torchregress.predictions import Point, Quantiles
 
 LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -19,7 +18,7 @@ GAUSSIAN = Quantiles(LEVELS, torch.tensor(stats.norm.ppf(LEVELS)).view(1, -1, 1)
 def test_predictions_calibrators_and_metrics_read_the_same_quantiles(coverage):
     tail = (1 - coverage) / 2
     expected = stats.norm.isf(tail)
-    assert summaries.quantiles(GAUSSIAN, [1 - tail]).item() == pytest.approx(expected, abs=1e-5)
+    assert GAUSSIAN.quantile([1 - tail]).item() == pytest.approx(expected, abs=1e-5)
     assert CQR(1 - coverage).faces(GAUSSIAN).upper.item() == pytest.approx(expected, abs=1e-5)
     assert metrics.interval_width(GAUSSIAN, coverage).item() == pytest.approx(2 * expected, abs=1e-5)
 

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchregress import load
+from torchregress import Regressor, load
 from torchregress.errors import InputError
 from torchregress.storage import FORMAT_VERSION, load_model, save_model, write_tensors
 from torchregress.tables import Rows
@@ -128,3 +128,37 @@ def test_other_files_of_ours_are_explained(saved, tmp_path):
         load_model(path)
     with pytest.raises(InputError, match="is a folder"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("group", "key", "size"),
+    [
+        ("backbone", "width", 11_000),
+        ("backbone", "depth", 10**10),
+        ("method", "K", 10**9),
+        ("method", "members", 10**9),
+        ("data", "point_masses", 10**10),
+    ],
+)
+def test_a_file_that_declares_more_than_it_holds_is_refused_before_it_is_built(
+    saved, tmp_path, group, key, size
+):
+    content = torch.load(saved, weights_only=True)
+    content["spec"][group][key] = size
+    torch.save(content, tmp_path / "model.pt")
+    with pytest.raises(InputError, match="do not make a model") as caught:
+        load_model(tmp_path / "model.pt")
+    assert "larger model than the weights" in str(caught.value.__cause__)
+
+
+def test_a_default_type_of_float64_changes_nothing(saved):
+    X = np.random.default_rng(0).normal(size=(200, 3))
+    X, y = X[:, :2], X.sum(1)
+    model = Regressor(options={"trainer.max_epochs": 1})
+    usual = model.fit(X, y).predict_interval(X)
+    torch.set_default_dtype(torch.float64)
+    try:
+        np.testing.assert_allclose(model.fit(X, y).predict_interval(X), usual, atol=1e-4)
+        assert_reproduces(saved, 1e-4)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -27,6 +27,7 @@ from torchregress.tables import Rows
 from torchregress.tables.missing import declared_codes
 from torchregress.tables.rows import RENAMED, Parts, as_frame, as_parts, has_names, weighted
 from torchregress.tables.selection import input_rows, labelled_rows
+from torchregress.tables.survey import parse_outcomes
 
 _INPUT_ROLES = ("exposure", "groups", "x_error")
 _CENSORING = ("event", "lower", "upper")
@@ -393,6 +394,7 @@ def _codes(spec: Spec) -> list[float] | None:
 
 def _select(parts: Parts, spec: Spec, screened: bool = True, stacklevel: int = 3) -> Rows:
     """The rows that count. Unless the user has declared codes, missing targets may come as a surprise."""
+    parts = parse_outcomes(parts, spec["data"]["encoder"]["spellings"] if "data" in spec else None)
     rows = labelled_rows(parts, _codes(spec), screened)
     if not _codes(spec) and (count := len(weighted(parts)["features"]) - len(rows)):
         warnings.warn(f"Left out {count:,} rows in which a target is missing (NaN).", stacklevel=stacklevel)

@@ -1,6 +1,7 @@
 """What a level of coverage asks of the calibration rows, in exact fractions."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 from torchregress.errors import InputError
@@ -32,3 +33,9 @@ def rows_needed(alpha: float) -> int:
         9
     """
     return math.ceil(1 / exact(alpha)) - 1
+
+
+def require_levels(levels: Sequence[float]) -> None:
+    """Raise `InputError` unless there are levels, and all lie strictly between 0 and 1."""
+    if not len(levels) or not all(0 < level < 1 for level in levels):
+        raise InputError(f"Levels must lie strictly between 0 and 1, not {list(levels)}.")

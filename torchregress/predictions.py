@@ -16,6 +16,7 @@ from torch import Tensor
 from torchregress.distributions.law import Law
 from torchregress.distributions.transformed import Transformed
 from torchregress.errors import InputError
+from torchregress.levels import require_levels
 from torchregress.units import Units
 
 _SAME_LEVEL = 1e-7
@@ -106,12 +107,6 @@ class Quantiles:
 
 
 Prediction = Law | Quantiles | Point
-
-
-def require_levels(levels: Sequence[float]) -> None:
-    """Raise `InputError` unless there are levels, and all lie strictly between 0 and 1."""
-    if not len(levels) or not all(0 < level < 1 for level in levels):
-        raise InputError(f"Levels must lie strictly between 0 and 1, not {list(levels)}.")
 
 
 def _scale_of(rows: slice | Tensor, scale: Tensor | float) -> Tensor | float:

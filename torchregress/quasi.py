@@ -17,3 +17,11 @@ def uniform(count: int, d: int) -> Tensor:
 def normal(count: int, d: int) -> Tensor:
     """Standard normal points: float64, (count, d)."""
     return torch.special.ndtri(uniform(count, d))
+
+
+@lru_cache(maxsize=64)
+def latin(count: int, d: int) -> Tensor:
+    """A Latin hypercube whose normal scores have variance 1, however few its points: float64, (count, d)."""
+    with torch.inference_mode(False):
+        scores = torch.special.ndtri((uniform(count, d).argsort(0).argsort(0).double() + 0.5) / count)
+        return torch.special.ndtr(scores / scores.std(0, correction=0))

@@ -1,13 +1,17 @@
 """`model.pt` and `checkpoint.pt`: self-contained files of plain data and tensors."""
 
 import io
+import math
 import os
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torchregress.errors import InputError
 from torchregress.files import atomic
@@ -32,11 +36,12 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     saved = read_tensors(path, "model")
     try:
         saved = upgrade(saved)
-        model = build(saved["spec"])
+        with _Budget(saved["state"]):
+            model = build(saved["spec"])
         model.load_state_dict(saved["state"])
     except InputError as error:
         raise InputError(f"{path} names a part that is not available here. {error}") from error
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"The settings and weights in {path} do not make a model. Restore the file, or train again."
         ) from error
@@ -89,3 +94,33 @@ def _intact(file: io.BufferedReader) -> bool:
     except Exception:
         # Which error a damaged archive raises depends on the byte that changed.
         return False
+
+
+class _Budget(TorchFunctionMode):
+    """Stops the building of a model that its saved tensors could not fill, before the memory is taken.
+
+    A small file can declare any width or depth. So each tensor is charged for before it is made, and so is
+    each operation, which bounds the number of layers.
+    """
+
+    _SHAPED = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.arange)
+    _SQUARE = (torch.eye, torch.tril_indices, torch.triu_indices)
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        super().__init__()
+        # A tensor's shape may claim more than its storage holds, and tensors may share one.
+        storages = (value.untyped_storage() for value in state.values())
+        held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        self.elements, self.operations = 2 * held + 2**22, 200 * len(state) + 20_000
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations -= 1
+        if args and func in self._SQUARE:
+            self.elements -= args[0] ** 2
+        elif args and func in self._SHAPED:
+            self.elements -= math.prod(args[0] if isinstance(args[0], tuple | list) else args)
+        elif func is Tensor.expand:
+            self.elements -= abs(math.prod(args[1] if isinstance(args[1], tuple | list) else args[1:]))
+        if min(self.elements, self.operations) < 0:
+            raise ValueError("The settings describe a larger model than the weights do.")
+        return func(*args, **kwargs or {})

@@ -12,6 +12,12 @@ _WORTH_A_BEND = 0.15
 _CURVE_MARGIN = 0.7
 """How far g stays curved beyond the training targets: to about twice the distance of the farthest."""
 
+_POWERS = (0.0, 0.15, 0.3, 0.5)
+"""A logarithm alone would give a gamma-like target too long a tail, and so too large a mean."""
+
+_NO_POWER = 1e-12
+_ROWS_TO_BEND = 20
+
 _MARGIN = 0.02
 """How far inside a range, as a share of its softness, lies the value that stands for a target on its end."""
 
@@ -97,10 +103,11 @@ class Range(nn.Module):
 class Units(nn.Module):
     """An increasing map for each target, worked in float64: z = (g(y) - centre) / spread.
 
-    g(y) = asinh((y - origin) / knee) where the knee is finite, which acts as a logarithm on a skewed target
-    yet accepts every real value. Well beyond the training targets it goes on as a straight line, or else one
-    faint, wide component could rule a mean. Where the knee is infinite, g(y) = y. For a law with a declared
-    range, y first goes through `Range.open`.
+    Where the knee is finite, g(y) = sinh(λ asinh((y - origin) / knee)) / λ (Jones and Pewsey, 2009). On a
+    skewed target it acts as the power λ, or for λ = 0 as a logarithm, yet it accepts every real value. Well
+    beyond the training targets it goes on as a straight line, or else one faint, wide component could rule a
+    mean. Where the knee is infinite, g(y) = y. For a law with a declared range, y first goes through
+    `Range.open`.
 
     Examples:
         >>> units = Units(1)
@@ -113,12 +120,14 @@ class Units(nn.Module):
     spread: Tensor
     origin: Tensor
     knee: Tensor
+    power: Tensor
     curved: Tensor
 
     def __init__(self, d: int) -> None:
         super().__init__()
         for name, value in (("centre", 0.0), ("spread", 1.0), ("origin", 0.0), ("knee", torch.inf)):
             self.register_buffer(name, torch.full((d,), value, dtype=torch.float64))
+        self.register_buffer("power", torch.zeros(d, dtype=torch.float64))
         self.register_buffer("curved", torch.tensor([[-700.0], [700.0]]).double().repeat(1, d))
         self.range = Range(d)
 
@@ -138,21 +147,25 @@ class Units(nn.Module):
         ceiling = 5 * (g - self.centre).abs().median(0).values
         self.spread.copy_(g.std(0).minimum(ceiling.where(ceiling > 0, torch.inf)))
 
-    def fit_knees(self, x: Tensor, y: Tensor) -> None:
-        """Bend each target that is then clearly more likely under a linear Gaussian model of x."""
+    def fit_knees(self, features: Tensor, y: Tensor) -> None:
+        """Bend each target that is then clearly likelier under a linear Gaussian model. NaN is left out."""
         for j, column in enumerate(self.range.open(y.double()).T):
+            x, column = features[~column.isnan()], column[~column.isnan()]
+            if len(column) < len(y) and len(column) < _ROWS_TO_BEND:
+                continue
             ends = torch.stack([column.min(), column.median(), column.max()])
             gaps = (column[:, None] - ends).abs()
             knees = gaps.where(gaps > 0, torch.nan).nanquantile(column.new_tensor([0.03, 0.2, 0.7]), 0)
-            origins, knees = ends.repeat(3), knees.flatten()
-            bent = torch.asinh((column[:, None] - origins) / knees)
-            candidates = torch.cat([column[:, None] - ends[1], bent], 1)
+            powers = column.new_tensor(_POWERS).repeat_interleave(knees.numel())
+            origins, knees = ends.repeat(3 * len(_POWERS)), knees.flatten().repeat(len(_POWERS))
+            angles = torch.asinh((column[:, None] - origins) / knees)
+            candidates = torch.cat([column[:, None] - ends[1], _raise(angles, powers)], 1)
             slopes, intercepts, _ = ridge(x.double(), candidates)
             losses = (candidates - x.double() @ slopes - intercepts).std(0).log()
-            losses[1:] += (knees * bent.cosh()).log().mean(0) + _WORTH_A_BEND
+            losses[1:] += (knees * _steepness(angles, powers)).log().mean(0) + _WORTH_A_BEND
             if best := int(losses.argmin()):
-                self.origin[j], self.knee[j] = origins[best - 1], knees[best - 1]
-                least, most = bent[:, best - 1].aminmax()
+                self.origin[j], self.knee[j], self.power[j] = (a[best - 1] for a in (origins, knees, powers))
+                least, most = angles[:, best - 1].aminmax()
                 self.curved[:, j] = torch.stack([least - _CURVE_MARGIN, most + _CURVE_MARGIN])
 
     @property
@@ -181,20 +194,35 @@ class Units(nn.Module):
         if z.is_cpu and self.affine:
             return self.spread.log().expand(z.shape)
         g = self.centre + self.spread * z
-        inner = g.clamp(*self.curved)
-        bend = (self.knee / 2).log() + torch.logaddexp(inner, -inner)
+        bend = (self.knee.nan_to_num(posinf=1) * _steepness(self._angle(g), self.power)).log()
         slope = self.spread.log() + bend.where(self.knee.isfinite(), 0)
         return slope if z.is_cpu and not self.range.opened else slope + self.range.log_slope(self._unbend(g))
 
     def _bend(self, y: Tensor) -> Tensor:
         u = (y - self.origin) / self.knee
         inner = u.clamp(*self.curved.sinh())
-        return inner.asinh() + (u - inner) / inner.asinh().cosh()
+        angle = inner.asinh()
+        return _raise(angle, self.power) + (u - inner) / _steepness(angle, self.power)
 
     def _unbend(self, g: Tensor) -> Tensor:
-        # The branch that is not taken must still have a finite gradient.
-        straight = self.knee.isinf()
-        bent = g.where(~straight, 0)
-        inner = bent.clamp(*self.curved)
-        u = inner.sinh() + inner.cosh() * (bent - inner)
+        straight, angle = self.knee.isinf(), self._angle(g)
+        beyond = g - g.clamp(*_raise(self.curved, self.power))
+        u = angle.sinh() + _steepness(angle, self.power) * beyond.masked_fill(straight, 0)
         return g.where(straight, self.origin + self.knee.where(~straight, 1) * u)
+
+    def _angle(self, g: Tensor) -> Tensor:
+        """asinh((y - origin) / knee), as far as g is curved."""
+        # The branch that is not taken must still have a finite gradient.
+        inner = g.masked_fill(self.knee.isinf(), 0).clamp(*_raise(self.curved, self.power))
+        power = self.power.clamp(min=_NO_POWER)
+        return (power * inner).asinh() / power
+
+
+def _raise(angle: Tensor, power: Tensor) -> Tensor:
+    power = power.clamp(min=_NO_POWER)
+    return (power * angle).sinh() / power
+
+
+def _steepness(angle: Tensor, power: Tensor) -> Tensor:
+    """The derivative of sinh(angle) with respect to `_raise(angle, power)`."""
+    return angle.cosh() / (power * angle).cosh()

@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 
 from torchregress import Regressor, load
 from torchregress.errors import InputError
-from torchregress.model import Taming
 from torchregress.model.targets import limits, within
-from torchregress.spec import compose
 from torchregress.tables import Encoder, Rows, split_rows
 
 QUICK = {"trainer.max_epochs": 0, "method.members": 1}
@@ -45,14 +43,6 @@ def test_rows_that_repeat_by_chance_are_split_as_any_others(data, rate):
     assert not parts.notes and parts.test.tolist() == split(X, y).test.tolist()
 
 
-def test_a_mass_at_zero_leaves_the_mean_right(data):
-    X, _, rng = data
-    y = (rng.random(1500) < 0.1) * (200 + rng.lognormal(6, 1, 1500))
-    model = Regressor(options=QUICK | {"trainer.max_epochs": 3}).fit(X, y)
-    assert model.predict(X).mean() == pytest.approx(y.mean(), rel=0.35)
-    assert model.predict_interval(X)[0].min() == 0
-
-
 def test_ratings_get_whole_intervals_that_cover(data):
     X, y, _ = data
     y = (y + 3).round().clip(1, 5)
@@ -60,21 +50,6 @@ def test_ratings_get_whole_intervals_that_cover(data):
     lower, upper = model.predict_interval(X[1000:])
     assert not (lower % 1).any() and not (upper % 1).any()
     assert 0.9 <= np.mean((lower <= y[1000:]) & (y[1000:] <= upper)) < 0.91
-
-
-def test_wild_targets_do_not_rule_the_mean(data):
-    X, y, _ = data
-    y[[3, 50, 77, 90]] = 1e9, -9999, 1e6, -9999
-    model = Regressor(options=QUICK).fit(X, y)
-    assert np.abs(model.predict(X) - X[:, 0]).mean() < 0.2
-    assert "wildly out" in model.notes_[-1]
-
-
-def test_a_long_tail_is_left_alone(data):
-    X, _, rng = data
-    y = rng.pareto(1.5, 1500)
-    tame = Taming(compose({}), rows := Rows.from_arrays(X, y))
-    assert not tame.notes and (tame(rows).y[:, 0] == y).all()
 
 
 def test_a_target_stays_non_negative_until_calibration_shows_otherwise(data, tmp_path):

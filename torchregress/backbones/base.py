@@ -1,5 +1,6 @@
 """What every backbone shares: an axis of members, and a linear model that the rest refines."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 import torch
@@ -30,6 +31,8 @@ class Backbone(nn.Module):
     subclass's `body` begins at zero, so training can only add what validation confirms. Every parameter
     has the members on its first axis, which lets each member stop at its own best epoch.
 
+    Outside training, each output is clipped to the limits that `bound` sets.
+
     Args:
         p: The number of encoded features.
         outputs: The number of outputs.
@@ -44,6 +47,7 @@ class Backbone(nn.Module):
     slopes: Tensor
     intercepts: Tensor
     gain: Tensor
+    limits: Tensor
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -55,15 +59,42 @@ class Backbone(nn.Module):
         self.register_buffer("slopes", torch.zeros(members, p, locations))
         self.register_buffer("intercepts", torch.zeros(members, 1, outputs))
         self.register_buffer("gain", torch.ones(outputs))
+        self.register_buffer("limits", torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, outputs))
 
     def body(self, x: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def start(self, x: Tensor) -> Tensor:
+        return linear_outputs(x, self.slopes, self.intercepts)
+
+    @torch.no_grad()
+    def bound(self, batches: Iterable[tuple[Tensor, Tensor]], widest: Tensor) -> None:
+        """Limit each output to its range over the training rows, widened by a quarter at each end.
+
+        Whatever a new row holds, and however its features combine, its prediction then stays near those that
+        data have confirmed.
+
+        Args:
+            batches: Inputs (n, p), and whether each member trained on each row, (members, n).
+            widest: The most by which each output's range is widened, (outputs,).
+        """
+        least, most = self.limits.flip(0)
+        for x, trained in batches:
+            outputs, others = self(x), ~trained[..., None]
+            least = least.minimum(outputs.masked_fill(others, torch.inf).amin((0, 1)))
+            most = most.maximum(outputs.masked_fill(others, -torch.inf).amax((0, 1)))
+        margin = self.margin(most - least, widest)
+        self.limits = torch.stack([least - margin, most + margin])
+
+    def margin(self, length: Tensor, widest: Tensor) -> Tensor:
+        return (length / 4).minimum(widest)
 
     def forward(self, x: Tensor) -> Tensor:
         body = self.body(x)
         # Mixed precision is for the body alone: locations need all of float32's digits.
         with torch.autocast(x.device.type, enabled=False):
-            return linear_outputs(x, self.slopes, self.intercepts).addcmul(self.gain, body.to(x.dtype))
+            outputs = self.start(x).addcmul(self.gain, body.to(x.dtype))
+        return outputs if self.training else outputs.clamp(*self.limits)
 
 
 class Linear(Backbone):
@@ -76,6 +107,10 @@ class Linear(Backbone):
 
     def body(self, x: Tensor) -> Tensor:
         return x.new_zeros(())
+
+    def margin(self, length: Tensor, widest: Tensor) -> Tensor:
+        """A straight line is asked for because it carries on. A logarithm only stops short of overflow."""
+        return 30 * widest
 
 
 def linear_outputs(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +77,7 @@ class MLP(Backbone):
         self.register_buffer("dropout", rates.clone(), persistent=False)
         waves = min(waves, _MOST_WAVES // len(continuous)) if continuous else 0
         self.embedding = PeriodicEmbedding(continuous, waves, frequencies) if waves else None
-        sizes = [p + waves * len(continuous)] + depth * [width]
+        sizes = chain([p + waves * len(continuous)], repeat(width, depth))
         # One weight for each feature lets training mute a useless one in a single place.
         self.relevance = nn.Parameter(torch.ones(members, 1, p))
         self.hidden = nn.ModuleList(BatchedLinear(members, a, b) for a, b in pairwise(sizes))

@@ -1,7 +1,7 @@
 """A backbone whose locations rise or fall with chosen features, whatever its weights."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 
 import torch
 from torch import Tensor, nn
@@ -48,14 +48,14 @@ class Monotone(Backbone):
             raise InputError("The backbone needs width ≥ 1 and depth ≥ 1.")
         self.register_buffer("signs", torch.tensor(signs).float(), persistent=False)
         self.register_buffer("bends", 1 - 2.0 * (torch.arange(width) % 2), persistent=False)
-        sizes = list(pairwise([p] + depth * [width]))
+        sizes = pairwise(chain([p], repeat(width, depth)))
         self.free = nn.ModuleList(BatchedLinear(members, a, 2 * b) for a, b in sizes)
         self.last = BatchedLinear(members, width, outputs, zero=True)
         # The last starts small rather than at zero, where an absolute value has no gradient.
         scales = [2.0] + (depth - 1) * [2 / width] + [0.01 / width]
         self.rising = nn.ParameterList(
             scale * torch.rand(members, *size)
-            for scale, size in zip(scales, [*sizes, (width, locations)], strict=True)
+            for scale, size in zip(scales, pairwise([p, *depth * [width], locations]), strict=True)
         )
         self.shrink = nn.Parameter(torch.zeros(members, p, locations))
 
@@ -68,13 +68,11 @@ class Monotone(Backbone):
         outputs, locations = self.last(free), rising @ self.rising[-1].abs()
         return outputs + nn.functional.pad(locations, (0, outputs.shape[-1] - locations.shape[-1]))
 
-    def forward(self, x: Tensor) -> Tensor:
-        body, signs = self.body(x), self.signs[:, None]
+    def start(self, x: Tensor) -> Tensor:
+        signs = self.signs[:, None]
         # An increasing network can only add to a slope, so the start's must be able to give way.
         allowed = signs * (signs * self.slopes).relu() * (8 * self.shrink).exp()
-        with torch.autocast(x.device.type, enabled=False):
-            start = linear_outputs(x, self.slopes.where(signs == 0, allowed), self.intercepts)
-            return start.addcmul(self.gain, body.to(x.dtype))
+        return linear_outputs(x, self.slopes.where(signs == 0, allowed), self.intercepts)
 
 
 def directions(encoder: Encoder, increasing: list | str | None, decreasing: list | str | None) -> list[int]:

@@ -99,8 +99,8 @@ class CTI(Calibrator):
         """A cap on each row's origin, from few points. It seldom binds, yet settles most rows' membership."""
         errors = (1.5 if law.stratified else 3) * math.sqrt(self.aim * (1 - self.aim) / _GLIMPSE)
         rank = math.ceil((self.aim + errors) * _GLIMPSE)
-        # On whole numbers a cap would bind often, and make scores tie.
-        if not self.per_row or law.discrete or rank >= _GLIMPSE:
+        # On point masses a cap would bind often, and make scores tie.
+        if not self.per_row or _stepped(law) or rank >= _GLIMPSE:
             return torch.full_like(_heights(law, 1)[:, 0], 1e31)
         return torch.cat([_heights(part, _GLIMPSE)[:, rank] for _, part in law.blocks(_GLIMPSE)])
 
@@ -110,8 +110,8 @@ class CTI(Calibrator):
         rarer = min(self.aim, 1 - self.aim) if self.per_row else 1 - self.aim
         count = max(count, min(4096, 2 ** math.ceil(math.log2(4 / rarer))))
         count = count if law.stratified or not self.per_row else max(count, law.resolution)
-        # A little of the mean parts the rows whose quantile falls on the very same whole number.
-        weights = _kernel(count, self.aim).lerp(torch.tensor(1 / count).double(), 0.05 * law.discrete)
+        # A little of the mean parts the rows whose quantile falls on the very same point mass.
+        weights = _kernel(count, self.aim).lerp(torch.tensor(1 / count).double(), 0.05 * _stepped(law))
         origins, tops = [], []
         for _, part in law.blocks(count):
             log_p = _heights(part, count)
@@ -119,6 +119,11 @@ class CTI(Calibrator):
             # Not the very highest, which may leave a set with no volume.
             tops.append(log_p[:, -1 - max(1, int(count * min(0.02, (1 - self.aim) / 4)))])
         return torch.cat(origins), torch.cat(tops)
+
+
+def _stepped(law: Law) -> bool:
+    """Whether many of a row's draws share one density."""
+    return law.discrete or law.has_point_masses
 
 
 def _heights(law: Law, count: int) -> Tensor:

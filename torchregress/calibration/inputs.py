@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import AffineTransform, Distribution, TransformedDistribution
+from torch.distributions import Distribution
 
 from torchregress.distributions import Law, as_law
-from torchregress.distributions.transformed import Scalar
 from torchregress.errors import InputError
 from torchregress.precision import portable
 from torchregress.predictions import Point, Prediction, Quantiles, as_columns
@@ -28,19 +27,8 @@ def columns(values: Any) -> Tensor:
 def prediction(y_pred: Any) -> Prediction | Tensor:
     """One of the library's predictions, or else a tensor."""
     if isinstance(y_pred, Distribution):
-        return as_law(with_support(y_pred))
+        return as_law(y_pred)
     return y_pred if isinstance(y_pred, Point | Quantiles) else tensor(y_pred)
-
-
-def with_support(distribution: Distribution) -> Distribution:
-    """The distribution, on the real numbers if it declares no support, as zuko's flows do not."""
-    if isinstance(distribution, Law | Scalar):
-        return distribution
-    try:
-        _ = distribution.support
-    except NotImplementedError:
-        return TransformedDistribution(distribution, AffineTransform(0, 1), validate_args=False)
-    return distribution
 
 
 def length(y_pred: Prediction | Tensor) -> int:

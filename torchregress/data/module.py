@@ -12,7 +12,7 @@ from torchregress.data.streaming import Remainder
 from torchregress.errors import InputError
 from torchregress.losses import Loss
 from torchregress.losses.base import Batch
-from torchregress.model import Taming, build_loss, check_rows, check_targets, describe, encode, fit_units
+from torchregress.model import build_loss, check_rows, check_targets, describe, encode, fit_units
 from torchregress.spec import Spec
 from torchregress.tables import Encoder, Rows, split_rows
 
@@ -54,20 +54,22 @@ class RegressionDataModule(LightningDataModule):
             seed=spec["seed"],
         )
         seen, self.calibration, self.test = (rows[getattr(self.split, part)] for part in _PARTS)
-        self.encoder = Encoder.fit(seen.features, linear=linear)
+        self.encoder = Encoder.fit(seen.features, y=seen.y, linear=linear)
         self.description = describe(seen, self.encoder)
         loss = build_loss(spec, self.encoder.n_outputs, len(rows.targets))
         check_rows(spec, loss, rows, seen, self.calibration)
-        self.tame = Taming(spec, seen)
-        self.split.notes += self.tame.notes
-        seen = self.tame(seen)
-        self.units = fit_units(spec, loss, self.encoder, seen)
+        self.units, self.masses = fit_units(spec, loss, self.encoder, seen)
+        if self.masses is not None:
+            self.description["point_masses"] = self.masses.latent.values.shape[1] - 1
+            self.split.notes += self.masses.describe(rows.targets)
 
-        self.seen = encode(seen, self.encoder, self.units)
+        self.seen = encode(seen, self.encoder, self.units, self.masses)
         fold = torch.tensor(self.split.fold)
         held_out = self._held_out(fold)
         self.training, self.validation = _shared(self.seen, ~held_out), _shared(self.seen, held_out)
         self.spill = None if rest is None else self._spill(rest, apart, loss, held_out)
+        if rest is not None:
+            self.description["fingerprints"]["rows"] = self.n_training
 
     @property
     def n_training(self) -> int:
@@ -90,7 +92,7 @@ class RegressionDataModule(LightningDataModule):
         for rows, folds in rest.trainable(sample, self.split):
             check_targets(self.spec, loss, rows)
             used = ~self._held_out(torch.tensor(folds))
-            spill.append(_weighted(encode(self.tame(rows), self.encoder, self.units), used))
+            spill.append(_weighted(encode(rows, self.encoder, self.units, self.masses), used))
         return spill
 
     def _held_out(self, fold: Tensor) -> Tensor:

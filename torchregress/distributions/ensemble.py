@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from torchregress import quasi
 from torchregress.distributions.law import Law, gauss_hermite
@@ -111,8 +111,9 @@ def defines(distribution: Distribution, method: str) -> bool:
 
 def support_of(distribution: Distribution) -> tuple[float, float, bool]:
     """The least and the greatest value of any entry, and whether values are whole numbers."""
-    support = getattr(distribution.support, "base_constraint", distribution.support)
-    if support is torch.distributions.constraints.boolean:
+    support = _support(distribution)
+    support = getattr(support, "base_constraint", support)
+    if support is constraints.boolean:
         return 0.0, 1.0, True
     low = torch.as_tensor(getattr(support, "lower_bound", -math.inf), dtype=torch.float64).min()
     high = torch.as_tensor(getattr(support, "upper_bound", math.inf), dtype=torch.float64).max()
@@ -130,13 +131,21 @@ def cdf_anywhere(distribution: Distribution, value: Tensor) -> Tensor:
     low, _, discrete = support_of(distribution)
     value = value.floor() if discrete else value
     inside, safe = _supported(distribution, value)
-    floor = getattr(distribution.support, "lower_bound", low)
+    floor = getattr(_support(distribution), "lower_bound", low)
     return distribution.cdf(safe).where(inside, (value > floor).to(value))
+
+
+def _support(distribution: Distribution) -> Any:
+    """The real numbers, for a distribution that declares no support, as zuko's flows do not."""
+    try:
+        return distribution.support
+    except NotImplementedError:
+        return constraints.independent(constraints.real, len(distribution.event_shape))
 
 
 def _supported(distribution: Distribution, value: Tensor) -> tuple[Tensor, Tensor]:
     """Which values are in the support, and the values with a harmless one in place of each other."""
-    support: Any = distribution.support
+    support = _support(distribution)
     finite = value.isfinite().all(-1) if distribution.event_shape else value.isfinite()
     inside = support.check(value) & finite
     support = getattr(support, "base_constraint", support)

@@ -11,6 +11,8 @@ from torch.distributions import Distribution, Independent, Normal
 
 from torchregress import quasi
 from torchregress.distributions.law import Law
+from torchregress.distributions.location import Gaussian
+from torchregress.distributions.survival import censored_log_prob
 from torchregress.errors import InputError, unknown
 from torchregress.regression import ridge
 
@@ -151,6 +153,16 @@ class Whitened(Whitening):
     def log_prob(self, y: Tensor) -> Tensor:
         return self.residual.log_prob(self.whiten(y)) + self.log_det
 
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """For one target, log P(lower < Y ≤ upper), or the log-density where they are equal."""
+        ends = torch.stack(
+            [end.expand(torch.broadcast_shapes(end.shape, self.loc.shape)) for end in (lower, upper)]
+        )
+        noise, log_det = self.residual.transform.call_and_ladj(self.whiten(ends.nan_to_num(0, 0, 0)))
+        noise, zero = noise.where(ends.isfinite(), ends)[..., 0], self.loc.new_zeros(())
+        change = (log_det[0] + self.log_det).where((lower == upper)[..., 0], 0)
+        return censored_log_prob(Gaussian(zero, zero), noise[0], noise.amax(0)) + change
+
     def to_noise(self, y: Tensor) -> Tensor:
         return self.residual.transform(self.whiten(y))
 
@@ -197,6 +209,12 @@ class FlowLaw(Law):
         each = self._blockwise(value, Whitened.log_prob, -1)
         mixed = each.logsumexp(-2) - math.log(len(self.outputs))
         return mixed.masked_fill(value.isinf().any(-1).squeeze(-2), -math.inf)
+
+    @torch.no_grad()
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        ends = torch.stack([self.broadcast(end).to(self.outputs) for end in (lower, upper)]).unsqueeze(-3)
+        each = self._blockwise(ends, lambda members, both: members.log_prob_between(*both), -1)
+        return each.logsumexp(-2) - math.log(len(self.outputs))
 
     def cdf(self, value: Tensor) -> Tensor:
         if not self.exact_cdf:

@@ -1,7 +1,7 @@
 """The predictive distribution that scores, calibrators and metrics see."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Self
 
@@ -12,9 +12,13 @@ from torch.distributions import Distribution, constraints
 
 from torchregress.distributions.expanded import Expanded
 from torchregress.distributions.roots import invert_cdf
+from torchregress.levels import require_levels
 
 EVALUATIONS = 2**15
 """How many points a law is asked about at once, where its rows can be taken in blocks."""
+
+INTERVAL_POINTS = 8
+"""How many points stand for one target's interval in a joint density."""
 
 
 class Law(Distribution):
@@ -81,6 +85,20 @@ class Law(Distribution):
         """The law of some rows, so that costly work can go in pieces."""
         raise NotImplementedError
 
+    def point(self, kind: str = "mean") -> Tensor:
+        """The "mean", "median" or "mode", (n, d). An undefined mean gives way to the median."""
+        if kind == "median":
+            return self.quantile([0.5])[:, 0]
+        if kind == "mode":
+            return self.mode
+        mean = self.mean
+        return mean if mean.isfinite().all() else mean.where(mean.isfinite(), self.point("median"))
+
+    def quantile(self, levels: Sequence[float]) -> Tensor:
+        """Each target's quantiles, (n, levels, d)."""
+        require_levels(levels)
+        return self.icdf(torch.tensor(levels, dtype=torch.float64)[:, None, None]).transpose(0, 1)
+
     def points(self, count: int) -> Tensor:
         """Equally weighted quasi-random draws, (count, n, d), that depend on nothing but the row's law."""
         raise NotImplementedError
@@ -96,6 +114,18 @@ class Law(Distribution):
     def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """E f(Yⱼ), (n, d), for a function that acts on each entry of (..., d) and treats all rows alike."""
         return self._from_points(lambda points: function(points).mean(0))
+
+    def expect_between(self, function: Callable[[Tensor], Tensor], lower: Tensor, upper: Tensor) -> Tensor:
+        """E f(Yⱼ) 1{lowerⱼ < Yⱼ < upperⱼ}, (n, d), for ends of shape (d,)."""
+        return self.expect(lambda y: function(y).where((lower < y) & (y < upper), 0))
+
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """log P(lower < Y ≤ upper), (..., n), with the density in place of each interval that is one point.
+
+        This default serves one target.
+        """
+        mass = (self.cdf(upper) - self.cdf(lower)).clamp(min=1e-30).log()[..., 0]
+        return mass.where((lower < upper)[..., 0], self.log_prob(lower))
 
     @property
     def mean(self) -> Tensor:
@@ -168,6 +198,14 @@ def gauss_hermite() -> tuple[Tensor, Tensor]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(20)
     with torch.inference_mode(False):
         return torch.tensor(nodes), torch.tensor(weights / weights.sum())
+
+
+@cache
+def gauss_legendre() -> tuple[Tensor, Tensor]:
+    """Nodes and weights for an integral from 0 to 1."""
+    nodes, weights = np.polynomial.legendre.leggauss(32)
+    with torch.inference_mode(False):
+        return torch.tensor((nodes + 1) / 2), torch.tensor(weights / 2)
 
 
 def covariance(points: Tensor) -> Tensor:

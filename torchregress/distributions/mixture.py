@@ -11,7 +11,9 @@ from torch.distributions import Categorical, Chi2
 
 from torchregress import quasi
 from torchregress.distributions.ensemble import Ensemble
-from torchregress.distributions.law import Law, gauss_hermite
+from torchregress.distributions.law import INTERVAL_POINTS, Law, gauss_hermite, gauss_legendre
+from torchregress.distributions.location import Gaussian
+from torchregress.distributions.survival import censored_log_prob
 from torchregress.ellipsoids import choose, invert, log_det, mahalanobis, over_components, place, squared_norm
 
 
@@ -29,6 +31,13 @@ def _logsumexp_(values: Tensor, axis: int) -> Tensor:
 
 def _exp_(values: Tensor) -> Tensor:
     return values.clamp_(min=-60).mul_(math.log2(math.e)).exp2_()
+
+
+def _truncated(law: Gaussian, lower: Tensor, upper: Tensor, level: Tensor) -> Tensor:
+    """The quantile `level` of a Gaussian that is cut to an interval, with a finite gradient everywhere."""
+    lower, upper = (end.clamp(-1e6, 1e6) for end in (lower, upper))
+    below, above = law.cdf(lower), law.cdf(upper)
+    return law.icdf((below + (above - below) * level).clamp(1e-6, 1 - 1e-6)).clamp(lower, upper)
 
 
 @cache
@@ -133,6 +142,38 @@ class GaussianMixture(Law):
             values = function(part.centres + nodes * part.scales)
             means.append((torch.tensordot(weights.to(values), values, 1) * part.weights[..., None]).sum(1))
         return torch.cat(means)
+
+    def expect_between(self, function: Callable[[Tensor], Tensor], lower: Tensor, upper: Tensor) -> Tensor:
+        nodes, weights = (a.to(lower).view(-1, 1, 1, 1) for a in gauss_legendre())
+        means = []
+        for _, part in self.blocks(len(nodes) * self.centres.shape[1] // 4):
+            start, stop = (((end - part.centres) / part.scales).clamp(-7, 7) for end in (lower, upper))
+            u = start.lerp(stop, nodes)
+            masses = weights * (stop - start) * (-u.square() / 2).exp() / math.sqrt(2 * math.pi)
+            values = function(part.centres + u * part.scales)
+            means.append(((masses * values).sum(0) * part.weights[..., None]).sum(1))
+        return torch.cat(means)
+
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """Exact for one target. For several it is the GHK simulator, on a few fixed points.
+
+        Within a component each target is Gaussian given those before it. So each adds the probability of its
+        interval, and passes a point from inside that interval on to the next.
+        """
+        lower, upper = (self.broadcast(end).to(self.centres)[None, ..., None, :] for end in (lower, upper))
+        d = self.event_shape[0]
+        wide = (lower < upper).flatten(0, -2).any(0).tolist() if d > 1 else [True]
+        levels = quasi.latin(INTERVAL_POINTS, d).to(lower).view(-1, *(lower.ndim - 2) * [1], d)
+        total, pull = self.log_weights, self.centres.new_zeros(d)
+        for j in range(d):
+            centre, precision = self.centres[..., j], self.factors[..., j, j]
+            given = Gaussian(centre - pull[..., j] / precision, -2 * precision.log())
+            start, stop = lower[..., j], upper[..., j]
+            total = total + (censored_log_prob(given, start, stop) if wide[j] else given.log_density(start))
+            if j < d - 1:
+                value = _truncated(given, start, stop, levels[..., j]) if wide[j] else start
+                pull = pull + self.factors[..., j] * (value - centre).unsqueeze(-1)
+        return total.logsumexp((0, -1)) - math.log(len(total))
 
     def peaks(self) -> Tensor:
         return self.centres.transpose(0, 1)

@@ -41,6 +41,10 @@ class Stretched(WrappedLaw):
     def log_prob(self, value: Tensor) -> Tensor:
         return self.base.log_prob(self._shrink(value)) - self.factor.log().sum()
 
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        change = (self.factor.log() * (lower == upper)).sum(-1)
+        return self.base.log_prob_between(self._shrink(lower), self._shrink(upper)) - change
+
     def cdf(self, value: Tensor) -> Tensor:
         return self.base.cdf(self._shrink(value))
 
@@ -62,7 +66,7 @@ class Relevelled(WrappedLaw):
         self.stratified = True
 
     def log_prob(self, value: Tensor) -> Tensor:
-        before, after = cdf_around(self.base, self.broadcast(value))
+        before, after = self.base.cdf_below(value).double(), self.base.cdf(value).double()
         z = ndtri(after).clamp(-8, 8)
         moved, slope = _broken_line(z, self.old, self.new)
         ratio = slope * ((z.square() - moved.square()) / 2).exp()
@@ -91,11 +95,6 @@ class Relevelled(WrappedLaw):
 
     def _moved(self, level: Tensor) -> Tensor:
         return ndtr(_broken_line(ndtri(level), self.old, self.new)[0])
-
-
-def cdf_around(law: Law, value: Tensor) -> tuple[Tensor, Tensor]:
-    """P(Y < value) and P(Y ≤ value) in float64, which differ at a point mass."""
-    return law.cdf_below(value).double(), law.cdf(value).double()
 
 
 def _broken_line(z: Tensor, knots: Tensor, heights: Tensor) -> tuple[Tensor, Tensor]:

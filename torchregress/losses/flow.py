@@ -107,7 +107,10 @@ class NormalizingFlowLoss(NetworkLoss):
     def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
         # The linear start is one model for all members.
         outputs = outputs.expand(max(self.members, len(outputs)), -1, -1)
-        return -Whitened(self.flow, outputs, batch["y"].shape[-1]).log_prob(batch["y"])
+        members = Whitened(self.flow, outputs, batch["y"].shape[-1])
+        if "lower" in batch and batch["y"].shape[-1] == 1:
+            return -members.log_prob_between(batch["lower"], batch["upper"])
+        return -members.log_prob(batch["y"])
 
     def predict(self, outputs: Tensor) -> Law:
         return FlowLaw(self.flow, outputs, self.flow.get_submodule("base")().event_shape[0])

@@ -176,6 +176,13 @@ class AnchoredMixtureLoss(Loss):
         constant = self.d / 2 * math.log(2 * math.pi) - log_det(self.whitener)
         return constant + log_scale.sum(-2) - (log_weights + log_dets).sub(distances, alpha=0.5).logsumexp(-2)
 
+    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if "lower" not in batch:
+            return super().objective(outputs, batch)
+        members = self.predict(outputs.flatten(0, 1)[None])
+        ends = (batch[end].repeat(len(outputs), 1) for end in ("lower", "upper"))
+        return -members.log_prob_between(*ends).view(outputs.shape[:2])
+
     def predict(self, outputs: Tensor) -> GaussianMixture:
         location, log_scale, log_weights, centres, raw = (
             part.movedim(-1, 1) for part in self._split(outputs)

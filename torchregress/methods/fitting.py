@@ -16,6 +16,7 @@ from torchregress.methods.network import fit_network
 from torchregress.methods.training import Stages, Train
 from torchregress.methods.window import fit_window
 from torchregress.model import Model
+from torchregress.model.calibrated import single_precision
 from torchregress.spec import Spec
 from torchregress.tables import Rows
 
@@ -64,7 +65,7 @@ def reproducible(spec: Spec) -> Iterator[None]:
     with _TURN, torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         before = torch.get_num_threads()
         try:
-            with threadpool_limits(threads):
+            with threadpool_limits(threads), single_precision():
                 torch.set_num_threads(threads)
                 torch.default_generator.manual_seed(spec["seed"])
                 yield

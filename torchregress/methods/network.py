@@ -5,6 +5,8 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
+import torch
+
 from torchregress.backbones import Linear
 from torchregress.data import RegressionDataModule
 from torchregress.data.batches import Batches, Epochs, capped, take
@@ -53,9 +55,20 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
         if best.weights:
             facts["validation_loss"] = best.losses.mean().item()
             facts["best_epoch"] = int(best.best_epoch.max()) + 1
+    _bound(model, batches)
     seen = capped(data.seen, max(_START_ROWS, _FINISH_OUTPUTS // model.backbone.intercepts.numel()))
     model.loss.finish(model.outputs(seen), seen)
     return model, facts
+
+
+def _bound(model: Model, batches: Epochs) -> None:
+    """Only locations may pass their training range, and one that is a logarithm may at most double."""
+    widest, units = torch.zeros_like(model.backbone.gain), model.units
+    locations = model.loss.n_locations(len(model.targets))
+    each = (math.log(2) / units.spread).where(units.knee.isfinite(), math.inf)
+    widest[:locations] = math.log(2) if model.loss.log_link else each.repeat(locations // len(each))
+    batches = batches.to(model.device)
+    model.backbone.bound(((batch["x"], batch["share"].T > 0) for batch in batches), widest)
 
 
 def _choose(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -> Spec:
@@ -105,6 +118,8 @@ def _first_member(rows: Batch) -> Batch:
 def _started(spec: Spec, data: RegressionDataModule, rows: Batch) -> Model:
     model = build(spec)
     model.units.load_state_dict(data.units.state_dict())
+    if model.masses is not None and data.masses is not None:
+        model.masses.load_state_dict(data.masses.state_dict())
     exact = isinstance(model.backbone, Linear)
     limit = max(_START_ROWS, 50_000 // len(model.backbone.gain))
     rows = model.loss.screen(rows if exact else capped(rows, limit))

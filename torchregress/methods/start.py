@@ -86,11 +86,17 @@ def fit_start(
     def moved() -> tuple[Tensor, Tensor]:
         return slopes + basis @ (stretch * moves[0]), intercepts + unit * moves[1]
 
+    prior = _separation_prior(loss, batch)
+    # A deviance is a log-likelihood times a dispersion, which Pearson's statistic estimates.
+    dispersion = curvature * steps.square().mean(0)
+
     def closure() -> Tensor:
         optimizer.zero_grad()
         slopes, intercepts = moved()
         misfit = (objective(slopes, intercepts) * share).mean(1).sum()
-        total = misfit + (penalty * curvature * slopes**2).sum() / 2
+        total = (
+            misfit + (penalty * curvature * slopes**2).sum() / 2 + prior(dispersion.sqrt() * slopes) / len(x)
+        )
         total.backward()
         # A line search backs away from a large value, but not from NaN.
         return total.nan_to_num(1e30, 1e30)
@@ -102,6 +108,36 @@ def fit_start(
     backbone.slopes.copy_(slopes.detach())
     backbone.intercepts.copy_(intercepts.detach())
     backbone.gain[:locations] = gain
+
+
+def _separation_prior(loss: Loss, batch: Batch) -> Callable[[Tensor], Tensor]:
+    """A penalty on the slopes, (members, p, locations), for which maximum likelihood has no finite answer.
+
+    A level whose rows all have no claim, or are all censored, gains by moving its location to infinity. Such
+    directions are those that the other rows do not determine. Along each, the location relative to the
+    average row gets a standard normal prior. If there are none, the penalty is zero.
+    """
+    informative = batch["y"] > 0 if loss.log_link else torch.ones_like(batch["y"], dtype=torch.bool)
+    if "lower" in batch and "lower" in loss.roles:
+        informative = informative & batch["lower"].isfinite() & batch["upper"].isfinite()
+    factors = {}
+    for j, rows in enumerate(informative.T):
+        if rows.any() and not rows.all():
+            centred = batch["x"].double() - batch["x"][rows].double().mean(0)
+            spectrum, basis = torch.linalg.eigh(centred[rows].T @ centred[rows] / rows.sum())
+            others = centred[~rows]
+            free, sizes, _ = torch.linalg.svd(others @ basis[:, spectrum < 1e-9], full_matrices=False)
+            free = free[:, sizes > 1e-2]
+            # Weighed by leverage, the rows of a level count once in all.
+            root = torch.linalg.cholesky(free.T @ (free.square().sum(1, keepdim=True) * free))
+            factors[j] = (root.T @ free.T @ others).to(batch["x"])
+
+    def prior(slopes: Tensor) -> Tensor:
+        d = informative.shape[1]
+        terms = ((factor @ slopes[..., j::d]).square().sum() / 2 for j, factor in factors.items())
+        return sum(terms, slopes.new_zeros(()))
+
+    return prior
 
 
 def _newton(

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchregress.calibration.inputs import with_support
 from torchregress.distributions.adapter import as_law
 from torchregress.distributions.law import Law
 from torchregress.distributions.transformed import Scalar
 from torchregress.errors import InputError, unknown
-from torchregress.model.summaries import point, quantiles
 from torchregress.precision import converted, portable
 from torchregress.predictions import Point, Quantiles, as_columns
 from torchregress.regions.base import Region
@@ -63,7 +61,7 @@ def as_distribution(prediction: Any) -> Law:
         )
     if not isinstance(prediction, Law | Scalar) and not prediction.event_shape:
         prediction = converted(prediction, lambda each: each.double() if each.is_floating_point() else each)
-    return as_law(with_support(prediction))
+    return as_law(prediction)
 
 
 def shaped_for(law: Distribution, target: Any) -> Tensor:
@@ -84,7 +82,7 @@ def as_point(prediction: Forecast) -> Tensor:
         with suppress(NotImplementedError):
             if not (mean := prediction.mean).isnan().any():
                 return mean
-        return point(as_distribution(prediction))
+        return as_distribution(prediction).point()
     return prediction.point() if isinstance(prediction, Point | Quantiles) else prediction
 
 
@@ -112,7 +110,7 @@ def as_draws(prediction: Forecast, target: Any) -> tuple[Tensor, Tensor]:
 def quantile(prediction: Distribution | Quantiles, level: float) -> Tensor:
     """Each target's quantile, (n, d). Between the levels of `Quantiles` it is interpolated."""
     if isinstance(prediction, Distribution):
-        return quantiles(as_distribution(prediction), [level])[:, 0].double()
+        return as_distribution(prediction).quantile([level])[:, 0].double()
     return prediction.quantile([level])[:, 0]
 
 

@@ -75,7 +75,7 @@ def censored_nll(
     lower, upper = matched(lower, upper)
     if lower.shape[1] != 1 or (lower > upper).any():
         raise InputError("Censored rows need one target, with lower at most upper.")
-    inside = lower.where(lower.isfinite(), upper.where(upper.isfinite(), 1))
+    inside = upper.where(upper.isfinite(), lower.where(lower.isfinite(), 1))
     exact = nll(prediction, inside, reduction="none")
     return reduce(exact.where((lower == upper)[:, 0], -_log_mass(prediction, lower, upper)[:, 0]), reduction)
 

@@ -4,12 +4,9 @@ from torchregress.model.calibrated import Model, build
 from torchregress.model.checks import check_rows, check_targets
 from torchregress.model.encoding import describe, encode, fit_units
 from torchregress.model.parts import build_loss, construct
-from torchregress.model.summaries import point
-from torchregress.model.targets import Taming
 
 __all__ = [
     "Model",
-    "Taming",
     "build",
     "build_loss",
     "check_rows",
@@ -18,5 +15,4 @@ __all__ = [
     "describe",
     "encode",
     "fit_units",
-    "point",
 ]

@@ -1,25 +1,32 @@
 """The whole model: a predictor, and the calibrators that turn its predictions into regions."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchregress import quasi
 from torchregress.anchored import WindowLoss
 from torchregress.calibration import Calibrator, EllipsoidConformal, JointBox
 from torchregress.calibration.band import Band
-from torchregress.distributions import GaussianMixture
+from torchregress.distributions import GaussianMixture, Law
+from torchregress.distributions.mixed import Dequantised, WithPointMasses
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 from torchregress.model.checks import check_calibration_rows, check_targets, require_groups
 from torchregress.model.fingerprints import require_unseen
+from torchregress.model.heads import declared_range
 from torchregress.model.parts import box_levels, construct, has_law, region_config
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor
 from torchregress.model.targets import limits, within
 from torchregress.regions import Region
 from torchregress.regions.closed import closed
+from torchregress.regions.collapsed import Collapsed
 from torchregress.spec import Spec, check_coverage
 from torchregress.tables import Rows
 
@@ -104,6 +111,9 @@ class Model(Predictor):
         if kept := self.spec["data"].get("limits"):
             kept = {key: np.logical_and(kept[key], held).tolist() for key, held in limits(rows.y).items()}
             self.spec["data"]["limits"] = kept
+        if seen := self.spec["data"].get("range"):
+            both = np.concatenate([seen, rows.y])
+            self.spec["data"]["range"] = [both.min(0).tolist(), both.max(0).tolist()]
 
     def recalibrate(self, rows: Rows, coverage: float | None = None, **shift: Any) -> None:
         """`calibrate`, on rows that the user brings after training."""
@@ -121,11 +131,7 @@ class Model(Predictor):
             raise InputError(
                 "This model has no calibration, so no regions. Calibrate it on held-out rows first."
             )
-        calibrator, batch = self.region_calibrator, self.inputs(rows)
-        basis = self._basis(calibrator, batch)
-        region = calibrator.predict_region(basis, weights=shift_weights, **self._row_facts(rows, batch))
-        region = region.in_units(self.units) if self._scores_in_training_units(calibrator) else region
-        return closed(region, self.units.range)
+        return closed(self._region(self.region_calibrator, rows, shift_weights), self.units.range)
 
     def interval(self, rows: Rows, shift_weights: Any = None) -> tuple[Tensor, Tensor]:
         """The corners, each (n, d), of a box with joint coverage. Without calibration, the model's own."""
@@ -137,10 +143,7 @@ class Model(Predictor):
         if not self.calibrated:
             own = self.quantiles(rows, box_levels(self.coverage, len(self.targets)))
             return self._tidied(own[:, 0], own[:, 1])
-        calibrator, batch = self.box_calibrator, self.inputs(rows)
-        basis = self._basis(calibrator, batch)
-        ends = calibrator.predict_interval(basis, weights=shift_weights, **self._row_facts(rows, batch))
-        return self._tidied(*ends)
+        return self._tidied(*self._region(self.box_calibrator, rows, shift_weights).bounds())
 
     def unbounded_share(self, rows: Rows, shift_weights: Any = None) -> float:
         """The share of these rows that are unbounded, because of their group or their shift weight."""
@@ -154,8 +157,16 @@ class Model(Predictor):
         laws = (cast(GaussianMixture, self.loss.predict(part)) for part in outputs.split(ROWS_AT_ONCE, 1))
         return torch.cat([self.window.context(law) for law in laws])
 
+    def _region(self, calibrator: Calibrator, rows: Rows, shift_weights: Any) -> Region:
+        batch = self.inputs(rows)
+        basis = self._basis(calibrator, batch)
+        region = calibrator.predict_region(basis, weights=shift_weights, **self._row_facts(rows, batch))
+        if self.masses is not None:
+            return Collapsed(region, self.masses, len(rows))
+        return region.in_units(self.units) if self._scores_in_training_units(calibrator) else region
+
     def _tidied(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        lower, upper = self.units.range.close(lower, upper)
+        lower, upper = map(self._within_reach, self.units.range.close(lower, upper))
         return within(self.limits, lower, upper) if self.limits else (lower, upper)
 
     def _correct_law(self, rows: Rows) -> Rows:
@@ -164,7 +175,13 @@ class Model(Predictor):
             return rows
         spent, kept = np.array_split(np.random.default_rng(0).permutation(len(rows)), 2)
         law = self.loss.predict(self.outputs(self.inputs(rows[spent])))
-        self.recalibration.fit(law, self.units.encode(torch.tensor(rows[spent].y)))
+        y = torch.tensor(rows[spent].y, device=self.device)
+        if self.masses is None:
+            self.recalibration.fit(law, self.units.encode(y))
+        else:
+            mixed = WithPointMasses(cast(Law, law), self.units, self.masses)
+            level = quasi.uniform(*y.shape).to(y)
+            self.recalibration.fit(law, mixed.impute(y.clamp(mixed.low, mixed.high), level))
         return rows[kept]
 
     def _calibrate(self, rows: Rows, coverage: float, shift: Spec) -> None:
@@ -175,19 +192,25 @@ class Model(Predictor):
         if "lower" in rows.extras:
             lower, upper = (y.new_tensor(rows.extras[end]) for end in ("lower", "upper"))
             given |= {"lower": y.where(lower == upper, lower), "upper": y.where(lower == upper, upper)}
+        if self.masses is not None:
+            self.masses.admit(y, torch.stack(declared_range(self.spec["constraint"], y.shape[1])))
         for calibrator in filter(None, (self.joint_box, self.region_calibrator)):
             calibrator.alpha = 1 - coverage
             target = self.units.encode(y).to(batch["x"]) if self._scores_in_training_units(calibrator) else y
+            if self.masses is not None:
+                target = Collapsed.stand_in(self.masses, y, isinstance(calibrator, Band))
             calibrator.calibrate(self._basis(calibrator, batch), target, **given)
 
     def _scores_in_training_units(self, calibrator: Calibrator) -> bool:
         """Ellipsoids stay inside a declared range only if they are drawn before the map into it."""
         if isinstance(calibrator, EllipsoidConformal):
-            return bool(self.units.range.opened)
+            return bool(self.units.range.opened) and self.masses is None
         return self.window is not None and calibrator is self.region_calibrator
 
     def _basis(self, calibrator: Calibrator, batch: Batch) -> Any:
         """What a calibrator takes as its prediction."""
+        if self.masses is not None:
+            return self._prediction(batch, partial(Dequantised, bounded=isinstance(calibrator, Band)))
         if not self._scores_in_training_units(calibrator):
             return self._prediction(batch)
         if self.window is None:
@@ -203,6 +226,17 @@ class Model(Predictor):
 
 def build(spec: Spec) -> Model:
     """The untrained model that a spec describes. It leaves the global random state alone."""
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), single_precision():
         torch.default_generator.manual_seed(spec["seed"])
         return Model(spec).eval()
+
+
+@contextmanager
+def single_precision() -> Iterator[None]:
+    """Networks are made and trained in float32, whatever the caller's default type."""
+    before = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.float32)
+        yield
+    finally:
+        torch.set_default_dtype(before)

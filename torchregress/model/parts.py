@@ -13,7 +13,7 @@ from torchregress.losses.point import PointLoss
 from torchregress.spec import Spec
 from torchregress.tables import Encoder
 
-_METHOD_KEYS = ("name", "loss", "region", "members", "bend")
+_METHOD_KEYS = ("name", "loss", "region", "members", "bend", "point_masses")
 """The keys of a method's config that are not arguments of its loss."""
 
 
@@ -55,7 +55,11 @@ def build_backbone(spec: Spec, encoder: Encoder, loss: Loss, d: int) -> Backbone
 def region_config(spec: Spec) -> Spec:
     """The name and arguments of the calibrator that makes the regions."""
     chosen = {key: value for key, value in spec["calibration"].items() if key not in ("mondrian", "law")}
-    return spec["method"]["region"] if chosen["name"] in ("auto", "none") else chosen
+    chosen = spec["method"]["region"] if chosen["name"] in ("auto", "none") else chosen
+    if chosen["name"] == "SLSConformal" and spec.get("data", {}).get("point_masses"):
+        # Ellipsoids cannot hold a point mass alone, so the super-level set is taken from the density itself.
+        return {"name": "CTI", "per_row": True}
+    return chosen
 
 
 def box_levels(coverage: float, d: int) -> list[float]:

@@ -1,7 +1,9 @@
 """The model before calibration: its predictions, in the user's units."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import pandas as pd
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from torchregress.calibration import PITRecalibration, VarianceScaling
 from torchregress.distributions import Law
 from torchregress.distributions.deferred import Deferred
+from torchregress.distributions.mixed import WithPointMasses
 from torchregress.errors import InputError
 from torchregress.losses.base import Batch
 from torchregress.model.checks import check_roles
@@ -17,7 +20,8 @@ from torchregress.model.coefficients import coefficients
 from torchregress.model.encoding import encode, roles
 from torchregress.model.heads import build_head
 from torchregress.model.parts import build_backbone, build_loss, construct, has_law
-from torchregress.model.summaries import point, quantiles
+from torchregress.model.targets import within_reach
+from torchregress.point_masses import PointMasses
 from torchregress.predictions import Point, Prediction, in_units
 from torchregress.spec import Spec
 from torchregress.tables import Encoder, Rows
@@ -49,6 +53,8 @@ class Predictor(nn.Module):
         self.targets = spec["data"]["targets"]
         d = len(self.targets)
         self.units = Units(d)
+        count = spec["data"].get("point_masses")
+        self.masses = PointMasses(d, count) if count else None
         self.loss = build_loss(spec, self.encoder.n_outputs, d)
         self.backbone = build_backbone(spec, self.encoder, self.loss, d)
         self.head = self.loss.head = (
@@ -111,7 +117,7 @@ class Predictor(nn.Module):
 
     def point(self, rows: Rows) -> Tensor:
         """The mean, or what the spec's `point` names: (n, d)."""
-        value = point(self.predict(rows), self.spec["point"])
+        value = self._within_reach(self.predict(rows).point(self.spec["point"]))
         if not self.limits:
             return value
         return value.clamp(min=0).where(value.new_tensor(self.limits["non_negative"]).bool(), value)
@@ -120,13 +126,13 @@ class Predictor(nn.Module):
         """The model's own quantiles of each target, uncalibrated: (n, levels, d)."""
         if "expectiles" in self.spec["method"]:
             raise InputError("This method predicts expectiles, which are not quantiles. Use method=quantile.")
-        return quantiles(self.predict(rows), levels)
+        return self.predict(rows).quantile(levels)
 
     def expectiles(self, rows: Rows, levels: list[float]) -> Tensor:
         """Each target's expectiles, (n, levels, d)."""
         if "expectiles" not in self.spec["method"]:
             raise InputError("This method predicts no expectiles. Use method=expectile.")
-        return quantiles(self.predict(rows), levels)
+        return self.predict(rows).quantile(levels)
 
     def survival(self, rows: Rows, times: list[float]) -> Tensor:
         """P(Y > t) under the model's own law, uncalibrated: (n, times, d)."""
@@ -144,7 +150,7 @@ class Predictor(nn.Module):
         """
         outputs = self.outputs(self.inputs(rows))
         members = [self._in_units(member) for member in self.loss.predict_members(outputs)]
-        epistemic = torch.stack([point(member) for member in members]).var(0, correction=0)
+        epistemic = torch.stack([member.point() for member in members]).var(0, correction=0)
         if not isinstance(pooled := self._in_units(self._pooled(outputs)), Law):
             return epistemic * torch.nan, epistemic
         aleatoric = torch.stack([member.variance for member in members if isinstance(member, Law)]).mean(0)
@@ -156,20 +162,25 @@ class Predictor(nn.Module):
         """A linear model in the user's units, with a row for each term and a column for each target.
 
         Methods for counts, amounts and times give them on the scale of log y. Quantiles have a column for
-        each target and level.
+        each target and level. For a target with point masses they approximate the average partial effects.
         """
-        return coefficients(self.backbone, self.loss, self.encoder, self.units, self.targets)
+        line = (self.units.centre, self.units.spread) if self.masses is None else self.masses.line.unbind()
+        return coefficients(self.backbone, self.loss, self.encoder, line, self.targets)
+
+    def _within_reach(self, values: Tensor) -> Tensor:
+        seen = self.spec["data"].get("range")
+        return values if seen is None else within_reach(seen, values)
 
     def _pieces(self, batch: Batch) -> Iterator[Batch]:
         size = min(ROWS_AT_ONCE, 1 + _OUTPUTS_AT_ONCE // self.backbone.intercepts.numel())
         pieces = zip(*(value.split(size) for value in batch.values()), strict=True)
         return (dict(zip(batch, piece, strict=True)) for piece in pieces)
 
-    def _prediction(self, batch: Batch) -> Prediction:
+    def _prediction(self, batch: Batch, view: Callable[[Any], Any] = lambda same: same) -> Prediction:
         width = self.backbone.intercepts.numel()
         if has_law(self.loss) and (len(batch["x"]) - 1) * width > _OUTPUTS_HELD:
-            return Deferred(self._prediction, batch, 1 + _OUTPUTS_AT_ONCE // width)
-        return self._in_units(self._pooled(self.outputs(batch)))
+            return Deferred(partial(self._prediction, view=view), batch, 1 + _OUTPUTS_AT_ONCE // width)
+        return view(self._in_units(self._pooled(self.outputs(batch))))
 
     @torch.no_grad()
     def _pooled(self, outputs: Tensor) -> Prediction:
@@ -180,6 +191,8 @@ class Predictor(nn.Module):
         return self.recalibration(prediction)
 
     def _in_units(self, prediction: Prediction) -> Prediction:
+        if isinstance(prediction, Law) and self.masses is not None:
+            return WithPointMasses(prediction, self.units, self.masses)
         prediction = in_units(prediction, self.units)
         if self.head is None or isinstance(prediction, Law):
             return prediction

@@ -152,6 +152,9 @@ class Cloud:
         pool = self.spread(tries * rounds + 1)
         for step, moves in enumerate((pool[1:] - pool[:-1]).split(tries)):
             moves = moves[:, None] * 0.6 * 0.8**step
+            if self.law.has_point_masses and step % 2:
+                # Any step across a point mass's narrow cell would leave the set.
+                moves = moves * outward.abs()
             tried = self._moved(best, moves * (moves * outward).sum(-1, keepdim=True).sign())
             gain = ((tried - best) * outward).sum(-1).where(self.holds(tried), 0)
             gain, chosen = gain.max(0)

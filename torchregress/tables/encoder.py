@@ -204,7 +204,7 @@ class Encoder:
             return np.zeros((len(features), 1), np.float32)
         features, x, local = self._read(features)
         z = self.scaler.standardise(self._filled(x))
-        blocks = [z if self.linear else self.scaler.soften(z), np.isnan(x[:, self._gapped])]
+        blocks = [self.scaler.clip(z, self.linear), np.isnan(x[:, self._gapped])]
         for name, cycles in self.cycles.items():
             for cycle in cycles:
                 angle = 2 * np.pi * (local[name] / CYCLES[cycle] % 1)

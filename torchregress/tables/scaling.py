@@ -79,12 +79,9 @@ class Scaler:
     def outside(self, z: np.ndarray) -> np.ndarray:
         return (z < self.low) | (z > self.high)
 
-    def soften(self, z: np.ndarray) -> np.ndarray:
-        """Bend z smoothly beyond the widened range, so that it never goes more than 3 further."""
-        if not self.outside(z).any():
-            return z
-        inside = z.clip(self.low, self.high)
-        return inside + 3 * np.tanh((z - inside) / 3)
+    def clip(self, z: np.ndarray, linear: bool) -> np.ndarray:
+        """Clip z to the widened range, or for a linear model only so far that its square fits in float32."""
+        return z.clip(-1e12, 1e12) if linear else z.clip(self.low, self.high)
 
     def slope(self, x: np.ndarray) -> np.ndarray:
         """dz/dx."""
