@@ -29,6 +29,9 @@ class Transformed(WrappedLaw):
         (10.0, 4.0)
     """
 
+    low: Tensor
+    high: Tensor
+
     def __init__(self, base: Law, units: Units) -> None:
         self.units = units
         super().__init__(base, units)

@@ -24,7 +24,7 @@ from torchregress.model.heads import declared_range
 from torchregress.model.parts import box_levels, construct, has_law, region_config
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor
 from torchregress.model.targets import limits, within
-from torchregress.regions import Region
+from torchregress.regions import Region, Union
 from torchregress.regions.closed import closed
 from torchregress.regions.collapsed import Collapsed
 from torchregress.spec import Spec, check_coverage
@@ -163,7 +163,9 @@ class Model(Predictor):
         region = calibrator.predict_region(basis, weights=shift_weights, **self._row_facts(rows, batch))
         if self.masses is not None:
             return Collapsed(region, self.masses, len(rows))
-        return region.in_units(self.units) if self._scores_in_training_units(calibrator) else region
+        if self._scores_in_training_units(calibrator):
+            return cast(Union, region).in_units(self.units)
+        return region
 
     def _tidied(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         lower, upper = map(self._within_reach, self.units.range.close(lower, upper))
