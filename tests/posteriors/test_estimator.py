@@ -247,3 +247,18 @@ def test_a_posterior_does_not_load_as_a_regressor(tmp_path):
     fitted("npe").save(tmp_path / "posterior.pt")
     with pytest.raises(InputError, match=r"PosteriorEstimator\.load"):
         load(tmp_path / "posterior.pt")
+
+
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("method", METHODS)
+def test_a_prior_on_an_accelerator_gets_its_results_there(method):
+    device = torch.accelerator.current_accelerator()
+    prior = Normal(torch.zeros(1).to(device), torch.ones(1).to(device))
+    theta = prior.sample((3000,))
+    estimator = PosteriorEstimator(prior, method, options=UNTRAINED).fit(
+        theta, theta + torch.randn_like(theta)
+    )
+    posterior = estimator.posterior(prior.scale[None])
+    draws = posterior.sample((1000,))
+    assert draws.device == posterior.log_prob(draws).device == theta.device
+    assert draws.mean().item() == pytest.approx(0.5, abs=0.12)

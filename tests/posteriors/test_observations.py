@@ -60,6 +60,16 @@ def test_densities_far_beyond_the_prior_integrate_to_one(method):
     assert mass.tolist() == pytest.approx([1] * 6, abs=0.025)
 
 
+def test_nle_reads_an_entry_that_no_simulation_could_have_as_the_nearest_one():
+    theta = BOX.sample((500,))
+    x = torch.stack([torch.bernoulli(theta.sigmoid()), theta + torch.randn(500)], 1)
+    fitted, observed = estimator(BOX, "nle").fit(theta, x), [[1.0, 0.5], [0.8, 0.5], [1.4, 0.5]]
+    assert fitted.far_outside(observed).tolist() == [False, True, True]
+    with pytest.warns(UserWarning, match="2 of 3"):
+        values = fitted.posterior(observed).log_likelihood(torch.tensor([0.3]))
+    assert values.isfinite().all() and values.tolist() == pytest.approx(3 * [values[0].item()])
+
+
 def waves(theta):
     return torch.sin(torch.arange(100) / 8 + 2 * theta[:, None]) + 0.3 * torch.randn(len(theta), 100)
 

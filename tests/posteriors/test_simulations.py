@@ -70,6 +70,12 @@ def test_the_chance_of_success_is_flat_or_sharp_as_the_failures_are():
     assert sharp[radius < 1.3].min() > -0.05 and sharp[radius > 1.7].max() < -3
 
 
+def test_npe_makes_no_point_mass_of_a_parameter_that_was_simulated_often():
+    theta = torch.cat([torch.randn(470), torch.zeros(30)])
+    estimator = PosteriorEstimator(PRIOR, options=UNTRAINED).fit(theta, theta + torch.randn(500))
+    assert len(estimator.posterior([0.0]).sample((200,)).unique()) == 200
+
+
 def test_nle_does_not_collapse_on_counts():
     theta = torch.randn(2000, 1)
     options = {"method.K": 8, "method.members": 1}

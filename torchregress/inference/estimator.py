@@ -209,11 +209,13 @@ class PosteriorEstimator:
         return self._fitted
 
     def _far(self, observed: Tensor, x: Tensor) -> Tensor:
-        """Judge observations (n, m, ...), and their summaries (n, m, size) if those are the features."""
+        """Judge observations (n, m, ...), and their summaries (n, m, size) as the model sees them."""
         fitted, (n, m) = self._require_fit(), x.shape[:2]
         far = torch.zeros(n * m, dtype=torch.bool)
         if fitted.resemblance is not None:
             far |= fitted.resemblance.outside(observed.reshape(n * m, -1))
         if fitted.method != "nle":
             far |= torch.tensor(fitted.model.encoder.far_outside(Rows.from_arrays(x.flatten(0, 1)).features))
+        elif fitted.model.masses is not None:
+            far |= ~fitted.model.masses.possible(x).all(-1).flatten()
         return far.view(n, m).double().mean(1) > MOST_FAR

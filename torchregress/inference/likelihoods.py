@@ -8,6 +8,7 @@ from torch import Tensor
 from torchregress.inference.failures import Success
 from torchregress.losses.ratio import Contrast
 from torchregress.model import Model
+from torchregress.point_masses import at
 from torchregress.posteriors.smc import LogLikelihood
 from torchregress.tables import Rows
 
@@ -16,6 +17,7 @@ PAIRS_AT_ONCE = 2**13
 
 def density_likelihood(model: Model, x: Tensor) -> LogLikelihood:
     """Σⱼ log p(xⱼ | θ) for a model from θ to x, and observations (n, m, p)."""
+    x = nearest_possible(model, x)
 
     def evaluate(z: Tensor, rows: Tensor) -> Tensor:
         law, seen = model.law(Rows.from_arrays(z.flatten(0, 1))), x[rows]
@@ -27,6 +29,15 @@ def density_likelihood(model: Model, x: Tensor) -> LogLikelihood:
         return law.log_prob(seen.transpose(0, 1).repeat(1, len(z), 1)).sum(0).view(len(z), -1)
 
     return _in_pieces(evaluate, x.shape[1])
+
+
+def nearest_possible(model: Model, x: Tensor) -> Tensor:
+    """Observations (..., p), with each entry that the point masses rule out moved to the nearest of them."""
+    if model.masses is None:
+        return x
+    values = model.masses.latent.values
+    nearest = at(values, (x[..., None] - values).abs().argmin(-1))
+    return x.where(model.masses.possible(x), nearest)
 
 
 def ratio_likelihood(model: Model, x: Tensor) -> LogLikelihood:

@@ -31,8 +31,7 @@ def with_defaults(options: Spec, ties: bool = False) -> Spec:
     """The options, after those defaults for simulations that the chosen method and backbone take."""
     spec = compose({key: options[key] for key in options.keys() & {"method", "backbone"}})
     # A method with a family of its own, such as the Gaussian, stays what was asked for.
-    flexible = any(spec["method"].get(key.removeprefix("method.")) for key in FOR_TIES)
-    defaults = DEFAULTS | (FOR_TIES if ties and flexible else {})
+    defaults = DEFAULTS | (FOR_TIES if ties and "point_masses" in spec["method"] else {})
     known = {*spec, *(f"{group}.{key}" for group in ("method", "backbone", "trainer") for key in spec[group])}
     return {key: value for key, value in defaults.items() if key in known and key not in options} | options
 
