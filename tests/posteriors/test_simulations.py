@@ -11,6 +11,7 @@ from torch.distributions import Normal, Poisson
 from torchregress.errors import InputError
 from torchregress.inference import PosteriorEstimator
 from torchregress.inference.failures import Success
+from torchregress.inference.training import has_ties
 
 PRIOR = Normal(0.0, 1.0)
 UNTRAINED = {"trainer.max_epochs": 0, "method.members": 1}
@@ -74,6 +75,12 @@ def test_npe_makes_no_point_mass_of_a_parameter_that_was_simulated_often():
     theta = torch.cat([torch.randn(470), torch.zeros(30)])
     estimator = PosteriorEstimator(PRIOR, options=UNTRAINED).fit(theta, theta + torch.randn(500))
     assert len(estimator.posterior([0.0]).sample((200,)).unique()) == 200
+
+
+def test_only_coarse_counts_and_spikes_pay_for_point_masses():
+    small, large, plain = torch.full((2000, 1), 3.0), torch.full((2000, 1), 200.0), torch.randn(2000, 1)
+    assert has_ties(torch.poisson(small)) and has_ties(plain.clamp(max=1.9))
+    assert not has_ties(torch.poisson(large)) and not has_ties(plain)
 
 
 def test_nle_does_not_collapse_on_counts():

@@ -17,6 +17,7 @@ from torchregress.methods.fitting import reproducible
 from torchregress.methods.network import budget
 from torchregress.methods.training import Stages
 from torchregress.model import build_loss
+from torchregress.point_masses import MIN_ROWS, SPIKE
 from torchregress.posteriors.priors import Prior
 from torchregress.spec import Spec, compose
 from torchregress.tables import Rows
@@ -32,7 +33,10 @@ GAINS = {"mdn": 0.015, "flow": 0.075}
 """The rise in held-out log-density, in nats for each target, for which a costlier density is worth having.
 A flow must gain more, since it forgoes the ensemble and is far slower to draw from."""
 
-TIED_ROWS, TIED_PROPORTION = 5, 0.01
+COARSE = 0.1
+"""Counts whose commonest value is rarer than this are fine enough for a density, which is far cheaper."""
+
+SPIKE_RATIO = 3
 
 
 class Audition(Stages):
@@ -50,9 +54,13 @@ def fit_simulations(features: Tensor, targets: Tensor, options: Spec, ties: bool
 
 
 def has_ties(values: Tensor) -> bool:
-    """Whether many rows share a value in some column, as counts do."""
-    most = (values == values.mode(0).values).sum(0).max()
-    return bool(most >= max(TIED_ROWS, TIED_PROPORTION * len(values)))
+    """Whether some column holds coarse counts, or one value far more often than any other."""
+    for column in values.T:
+        first, second = column.unique(return_counts=True)[1].topk(2).values.tolist()
+        spike = first >= max(MIN_ROWS, SPIKE * len(values), SPIKE_RATIO * second)
+        if spike or first >= max(MIN_ROWS, COARSE * len(values)):
+            return True
+    return False
 
 
 def audition(rows: Rows, options: Spec) -> Fit:
