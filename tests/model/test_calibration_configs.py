@@ -49,6 +49,7 @@ def test_a_recalibrated_law_fits_the_held_out_rows_and_is_then_left_alone(train,
     # In training units the noise has a variance of 0.8.
     model = train("gaussian", X, y, calibration=name)
     model.backbone.intercepts[..., 1] -= 1
+    model.backbone.limits[:, 1] -= 1
     model.recalibration.fitted = model.recalibration.fitted.new_empty(0)
     assert (model.law(rows).stddev < 1.4).all()
     model.calibrate(Rows.from_arrays(X, y))

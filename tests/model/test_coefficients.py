@@ -36,7 +36,8 @@ def test_weighted_least_squares(train, table, method):
 def test_coefficients_reproduce_the_predictions(train, table, method):
     X, mean, rng = table
     y = 1 + rng.poisson(5 * np.exp(mean) * rng.gamma(2, 1, 400))
-    model = train(method, X, y, point="median" if method == "aft" else "mean", **EXACT)
+    own = {"aft": {"point": "median"}, "mdn": {"method__point_masses": False}}.get(method, {})
+    model = train(method, X, y, **own, **EXACT)
     terms = model.coefficients()["y at 0.5" if method == "expectile" else "y"]
     linear = terms["intercept"] + X @ terms[X.columns]
     predicted = model.point(Rows.from_arrays(X))[:, 0].numpy()

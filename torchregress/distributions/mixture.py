@@ -15,6 +15,7 @@ from torchregress.distributions.law import INTERVAL_POINTS, Law, gauss_hermite, 
 from torchregress.distributions.location import Gaussian
 from torchregress.distributions.survival import censored_log_prob
 from torchregress.ellipsoids import choose, invert, log_det, mahalanobis, over_components, place, squared_norm
+from torchregress.precision import constant
 
 
 def mixture_log_prob(y: Tensor, log_weights: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
@@ -31,6 +32,11 @@ def _logsumexp_(values: Tensor, axis: int) -> Tensor:
 
 def _exp_(values: Tensor) -> Tensor:
     return values.clamp_(min=-60).mul_(math.log2(math.e)).exp2_()
+
+
+@cache
+def _levels(d: int) -> tuple[float, ...]:
+    return tuple(quasi.latin(INTERVAL_POINTS, d).flatten().tolist())
 
 
 def _truncated(law: Gaussian, lower: Tensor, upper: Tensor, level: Tensor) -> Tensor:
@@ -162,8 +168,9 @@ class GaussianMixture(Law):
         """
         lower, upper = (self.broadcast(end).to(self.centres)[None, ..., None, :] for end in (lower, upper))
         d = self.event_shape[0]
-        wide = (lower < upper).flatten(0, -2).any(0).tolist() if d > 1 else [True]
-        levels = quasi.latin(INTERVAL_POINTS, d).to(lower).view(-1, *(lower.ndim - 2) * [1], d)
+        # Skipping the targets that have no interval would make an accelerator wait for the host.
+        wide = (lower < upper).flatten(0, -2).any(0).tolist() if d > 1 and lower.is_cpu else d * [True]
+        levels = constant(_levels(d), lower).view(INTERVAL_POINTS, *(lower.ndim - 2) * [1], d)
         total, pull = self.log_weights, self.centres.new_zeros(d)
         for j in range(d):
             centre, precision = self.centres[..., j], self.factors[..., j, j]
