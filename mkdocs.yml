@@ -42,7 +42,7 @@ plugins:
         python:
           options:
             show_root_heading: true
-            show_submodules: true
+            show_submodules: false
             show_source: false
             merge_init_into_class: true
             members_order: source

@@ -1,6 +1,6 @@
 """Train a model or run a suite, as in `python train.py method=sls dataset=synthetic_mv_bimodal`.
 
-Hydra's tab completion serves only a script that mentions @hydra.main, which is in torchregress.harness.entry.
+Hydra's tab completion serves only a script that mentions @hydra.main, which is in torchregress.cli.train.
 """
 
 import sys

@@ -32,7 +32,7 @@ from torchregress.losses import Loss
 from torchregress.methods import RegressionModule
 from torchregress.methods.module import ADAMW
 from torchregress.model import Model, build_loss
-from torchregress.spec import choices, compose
+from torchregress.model.config import choices, compose
 from torchregress.tables import Rows
 
 FEATURES, BATCH, STEPS, PATIENCE = 8, 128, 100, 1.0
@@ -87,7 +87,7 @@ def through_interfaces(method: str, folder: Path) -> dict:
         )
     model = fitted.model_.train()
     rows = model.batch(Rows.from_arrays(x, y, **roles))
-    batches = Batches(rows | {"share": rows["x"].new_ones(len(x), 1)}, BATCH)
+    batches = Batches(rows | {"member_weight": rows["x"].new_ones(len(x), 1)}, BATCH)
     _, trainer = timed(lambda: train(RegressionModule(model.backbone, model.loss), batches, max_steps=STEPS))
     _, bare = timed(plain_loop, model, batches)
     times = {"trainer": trainer, "regressor": regressor, "command": command}

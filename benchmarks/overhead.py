@@ -23,7 +23,7 @@ from benchmarks.timing import COMMAND, process, seconds
 from torchregress import Regressor
 from torchregress.backbones import MLP
 from torchregress.data import Batches
-from torchregress.designs.multivariate import TurningArc
+from torchregress.data.synthetic.multivariate import TurningArc
 from torchregress.losses import GaussianNLLLoss, SLSLoss
 from torchregress.methods import RegressionModule
 from torchregress.methods.module import ADAMW, one_cycle
@@ -70,7 +70,7 @@ def stepping(steps: int, rounds: int) -> Claim:
         return MLP(8, outputs=2, locations=1, depth=2)
 
     def ours() -> None:
-        batches = Batches({"x": x, "y": y, "share": torch.ones_like(y)}, BATCH)
+        batches = Batches({"x": x, "y": y, "member_weight": torch.ones_like(y)}, BATCH)
         train(RegressionModule(network(), GaussianNLLLoss()), batches, max_steps=steps)
 
     def stock() -> None:

@@ -24,8 +24,9 @@ from sklearn.preprocessing import QuantileTransformer
 
 from benchmarks.peers import COVERAGE, Array, Ellipsoid, MapieBox, Ours, installed, skip, warm_up
 from benchmarks.timing import timed
-from torchregress.designs import Design
-from torchregress.spec import compose
+from torchregress._utils.registry import registered
+from torchregress.data.synthetic import SyntheticData
+from torchregress.model.config import compose
 
 DESIGNS = ("gaussian", "nongaussian", "bimodal", "varying")
 TABLES = ("bias", "house", "casp", "taxi")
@@ -43,7 +44,7 @@ class Problem(NamedTuple):
 
 def designed(name: str, seed: int) -> Problem:
     config, rng = compose({"dataset": f"synthetic_mv_{name}"})["dataset"], np.random.default_rng(seed)
-    design = Design.registry[config["design"]]()
+    design = registered(SyntheticData)[config["design"]]()
     draws = (design.draw(n, rng) for n in (config["n_fit"], TESTED))
     fitted, tested = ((rows.features.to_numpy(), rows.y) for rows in draws)
     least = design.smallest_log_volume(tested[0], COVERAGE)

@@ -45,8 +45,8 @@ trainer:
 
 hydra:
   callbacks:
-    sweep_folder: {_target_: torchregress.harness.sweeps.SweepFolder}
-    requeue: {_target_: torchregress.harness.sweeps.Requeue}
+    sweep_folder: {_target_: torchregress.cli.sweeps.SweepFolder}
+    requeue: {_target_: torchregress.cli.sweeps.Requeue}
   output_subdir: null
   run:
     dir: .  # a run makes its own folder, once its settings are known to be good

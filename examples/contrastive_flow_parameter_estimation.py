@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from torchregress.files import atomic
-from torchregress.harness.suites import contrastive_compare as suite
-from torchregress.posteriors.pseudo_experiments import PARAMETERS
+from torchregress._utils.files import atomic
+from torchregress.cli.suites import contrastive_compare as suite
+from torchregress.data.synthetic.pseudo_experiments import PARAMETERS
+from torchregress.model.config import Spec, compose
 from torchregress.report.posteriors import plot_scan
-from torchregress.spec import Spec, compose
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from torchregress._utils.errors import InputError
 from torchregress.constraints import (
     BoundedHead,
     NonCrossingSort,
@@ -14,7 +15,6 @@ from torchregress.constraints import (
     SimplexHead,
     SpectralNormWrapper,
 )
-from torchregress.errors import InputError
 
 EXTREMES = [-math.inf, -3e38, -110, -17, 0, 17, 110, 3e38, math.inf]
 inputs = st.lists(st.floats(allow_nan=False, width=32), max_size=8).map(lambda h: torch.tensor(h + EXTREMES))

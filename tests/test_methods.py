@@ -9,16 +9,16 @@ import pytest
 import torch
 from torch.distributions import constraints
 
+from torchregress._utils.errors import InputError
 from torchregress.distributions import Law
-from torchregress.errors import InputError
 from torchregress.losses import Loss
 from torchregress.methods import fit
 from torchregress.metrics import coverage_range
 from torchregress.model import build_loss
+from torchregress.model.config import choices, compose
 from torchregress.model.parts import has_law
+from torchregress.model.storage import load_model, save_model
 from torchregress.predictions import in_units
-from torchregress.spec import choices, compose
-from torchregress.storage import load_model, save_model
 from torchregress.tables import Rows
 
 pytestmark = pytest.mark.parametrize("method", choices("method"))
@@ -125,7 +125,7 @@ def test_variance_is_aleatoric_plus_epistemic(method):
     model.backbone.intercepts[0, :, : model.loss.n_locations(1)] += 0.5
     aleatoric, epistemic = model.uncertainty(rows)
     members = model.loss.predict_members(model.outputs(model.inputs(rows)))
-    first, second = (in_units(member, model.units).point() for member in members)
+    first, second = (in_units(member, model.scaler).point() for member in members)
     assert (epistemic > 0).all()
     # Members that are pooled by their scores, rather than mixed, give a narrower law than their sum.
     torch.testing.assert_close(epistemic, (first - second) ** 2 / 4, rtol=0.5, atol=0)

@@ -6,8 +6,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from torchregress import metrics
+from torchregress._utils.errors import InputError
 from torchregress.calibration import CQR
-from torchregress.errors import InputError
 from torchregress.predictions import Point, Quantiles
 
 LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchregress import Regressor, load
-from torchregress.errors import InputError
-from torchregress.storage import FORMAT_VERSION, load_model, save_model, write_tensors
+from torchregress._utils.errors import InputError
+from torchregress.model.storage import FORMAT_VERSION, load_model, save_model, write_tensors
 from torchregress.tables import Rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -78,7 +78,7 @@ def test_a_truncated_file_is_refused(saved, share):
 
 def test_a_changed_weight_is_refused(saved, tmp_path):
     content = bytearray(saved.read_bytes())
-    content[content.index(load_model(saved).units.centre.numpy().tobytes())] ^= 1
+    content[content.index(load_model(saved).scaler.centre.numpy().tobytes())] ^= 1
     (tmp_path / "model.pt").write_bytes(content)
     with pytest.raises(InputError, match="truncated or damaged"):
         load_model(tmp_path / "model.pt")

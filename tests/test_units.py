@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchregress.distributions import GaussianMixture
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import in_units
-from torchregress.units import Units
 
 
 @pytest.fixture(scope="module")
@@ -13,10 +13,10 @@ def skewed():
     """Units fitted to one log-normal target and one normal target, and those targets."""
     x, noise = torch.randn(2, 2000, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     y = torch.stack([(x + noise)[:, 0].exp(), noise[:, 1]], 1)
-    units = Units(2)
-    units.fit_knees(x, y)
-    units.fit(y)
-    return units, y
+    scaler = TargetScaler(2)
+    scaler.fit_transforms(x, y)
+    scaler.fit(y)
+    return scaler, y
 
 
 def test_only_the_skewed_target_is_bent(skewed):
@@ -25,10 +25,10 @@ def test_only_the_skewed_target_is_bent(skewed):
 
 @given(st.floats(-60, 60))
 def test_decoding_inverts_encoding_with_the_stated_slope(skewed, value):
-    units, z = skewed[0], torch.full((2,), value, dtype=torch.float64, requires_grad=True)
-    y = units.decode(z)
-    torch.testing.assert_close(units.encode(y), z)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), z)[0].log(), units.log_slope(z))
+    scaler, z = skewed[0], torch.full((2,), value, dtype=torch.float64, requires_grad=True)
+    y = scaler.decode(z)
+    torch.testing.assert_close(scaler.encode(y), z)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), z)[0].log(), scaler.log_slope(z))
 
 
 def test_infinite_ends_stay_infinite(skewed):
@@ -37,9 +37,9 @@ def test_infinite_ends_stay_infinite(skewed):
 
 
 def test_a_faint_wide_component_does_not_rule_the_mean(skewed):
-    units = skewed[0]
+    scaler = skewed[0]
     factors = torch.tensor([3.0, 0.2])[None, :, None, None] * torch.eye(2)
     law = GaussianMixture(torch.tensor([[0.0, -10.0]]), torch.ones(1, 2, 2), factors)
     plain = GaussianMixture(torch.zeros(1, 1), torch.ones(1, 1, 2), factors[:, :1])
-    faint, without = (in_units(each, units).mean[0, 0].item() for each in (law, plain))
+    faint, without = (in_units(each, scaler).mean[0, 0].item() for each in (law, plain))
     assert faint == pytest.approx(without, rel=0.05)

@@ -5,15 +5,14 @@ import torch
 from torch.distributions import Gamma, Normal
 
 from torchregress.distributions import GaussianMixture, Scalar, Transformed, as_law
-from torchregress.distributions.deferred import Deferred
 from torchregress.distributions.flow import FlowLaw, create_flow_model
-from torchregress.distributions.recalibrated import Relevelled, Stretched
+from torchregress.distributions.scaling import TargetScaler
+from torchregress.distributions.wrappers import Deferred, Relevelled, Stretched
 from torchregress.regions import LevelSet
-from torchregress.units import Units
 
 KNOTS = torch.tensor([-5.0, 0.0, 5.0])
 WRAPPERS = {
-    "transformed": lambda law: Transformed(law, Units(law.event_shape[0])),
+    "transformed": lambda law: Transformed(law, TargetScaler(law.event_shape[0])),
     "stretched": lambda law: Stretched(law, torch.ones(law.event_shape)),
     "relevelled": lambda law: Relevelled(law, KNOTS, KNOTS),
     "deferred": lambda law: Deferred(lambda rows: law[rows["index"]], {"index": torch.arange(3)}, 2),
@@ -63,7 +62,7 @@ def test_the_bounds_of_a_wrapped_mixture_reach_its_narrow_mode(wrapper):
 @pytest.mark.parametrize("n", [1, 3])
 def test_a_prediction_offers_the_rest_of_torchs_interface(n):
     normal = Normal(torch.arange(n).double(), 2.0)
-    law = Scalar(Transformed(as_law(normal), Units(1)))
+    law = Scalar(Transformed(as_law(normal), TargetScaler(1)))
     torch.testing.assert_close(law.entropy(), normal.entropy(), atol=0.01, rtol=0)
     assert law.support.check(law.rsample((5,))).shape == (5, n)
     wide, y = law.expand((2, 3)), torch.randn(4, 2, 3).double()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 
 __all__ = ["BoundedHead", "NonCrossingSort", "NonNegativeHead", "SimplexHead", "SpectralNormWrapper"]
 

@@ -16,13 +16,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchregress._utils.errors import InputError
 from torchregress.distributions import Scalar
-from torchregress.errors import InputError
 from torchregress.model import Model
+from torchregress.model.config import Spec, compose
 from torchregress.model.options import FIXED, as_composed, recover, refuse_unused
+from torchregress.model.storage import load_model, save_model
 from torchregress.regions import Region
-from torchregress.spec import Spec, compose
-from torchregress.storage import load_model, save_model
 from torchregress.tables import Rows
 from torchregress.tables.missing import declared_codes
 from torchregress.tables.rows import RENAMED, Parts, as_frame, as_parts, has_names, weighted

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchregress.backbones.base import BatchedLinear
-from torchregress.ellipsoids import PrecisionFactor, log_det, mahalanobis, transform
+from torchregress._utils.linalg import PrecisionFactor, log_det, mahalanobis, transform
+from torchregress.backbones import BatchedLinear
 from torchregress.regions.union import Union, WarpedUnion
 
 

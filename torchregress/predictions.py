@@ -13,11 +13,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torchregress._utils.conformal import require_levels
+from torchregress._utils.errors import InputError
 from torchregress.distributions.law import Law
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.distributions.transformed import Transformed
-from torchregress.errors import InputError
-from torchregress.levels import require_levels
-from torchregress.units import Units
 
 _SAME_LEVEL = 1e-7
 """Levels this close differ only by rounding, as 0.05 and (1 - 0.9) / 2 do."""
@@ -114,28 +114,28 @@ def _scale_of(rows: slice | Tensor, scale: Tensor | float) -> Tensor | float:
     return scale[rows] if isinstance(scale, Tensor) and scale.ndim == 2 and len(scale) > 1 else scale
 
 
-def in_units(prediction: Prediction, units: Units) -> Prediction:
+def in_units(prediction: Prediction, scaler: TargetScaler) -> Prediction:
     """A prediction in the user's units and float64. A scale is stretched by the map's local slope.
 
     Examples:
-        >>> units = Units(1)
-        >>> _ = units.centre.fill_(10), units.spread.fill_(2)
-        >>> point = in_units(Point(torch.ones(1, 1), low=0), units)
+        >>> scaler = TargetScaler(1)
+        >>> _ = scaler.centre.fill_(10), scaler.spread.fill_(2)
+        >>> point = in_units(Point(torch.ones(1, 1), low=0), scaler)
         >>> point.value.item(), point.scale.item(), point.low.item()
         (12.0, 2.0, 10.0)
     """
     if isinstance(prediction, Law):
-        return Transformed(prediction, units)
+        return Transformed(prediction, scaler)
     low, high = (
-        units.decode(torch.as_tensor(end).to(units.centre)) for end in (prediction.low, prediction.high)
+        scaler.decode(torch.as_tensor(end).to(scaler.centre)) for end in (prediction.low, prediction.high)
     )
     if isinstance(prediction, Point):
         middle = prediction.value
-        prediction = replace(prediction, value=units.decode(prediction.value))
+        prediction = replace(prediction, value=scaler.decode(prediction.value))
     else:
         middle = prediction.values.mean(1)
-        prediction = replace(prediction, values=units.decode(prediction.values))
-    return replace(prediction, scale=prediction.scale * units.log_slope(middle).exp(), low=low, high=high)
+        prediction = replace(prediction, values=scaler.decode(prediction.values))
+    return replace(prediction, scale=prediction.scale * scaler.log_slope(middle).exp(), low=low, high=high)
 
 
 def as_columns(values: Tensor) -> Tensor:

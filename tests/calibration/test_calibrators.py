@@ -7,6 +7,8 @@ import torch
 from scipy import stats
 from torch.distributions import Exponential, MultivariateNormal, Normal
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import registered
 from torchregress.calibration import (
     CQR,
     CTI,
@@ -19,9 +21,8 @@ from torchregress.calibration import (
 from torchregress.distributions import Ensemble, GaussianMixture, as_law
 from torchregress.distributions.amounts import Tweedie
 from torchregress.distributions.counts import Poisson
-from torchregress.errors import InputError
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import Point, Quantiles, in_units
-from torchregress.units import Units
 
 BANDS = [SplitConformal, CQR, JointBox]
 KINDS = [*BANDS, CTI, partial(CTI, per_row=True), EllipsoidConformal]
@@ -74,12 +75,12 @@ def test_results_ignore_the_batch_and_the_random_state(kind, d, mixture):
 
 @every_kind
 def test_results_follow_the_units(kind, mixture):
-    law, units = mixture(200, 2, 2), Units(2)
-    units.centre.copy_(torch.tensor([1e9, 0])), units.spread.copy_(torch.tensor([1e6, 1e-6]))
-    y, plain, moved = law.sample(), in_units(law, Units(2)), in_units(law, units)
-    expected = units.decode(torch.stack(kind().calibrate(plain, y).predict_interval(plain[:5])))
-    found = torch.stack(kind().calibrate(moved, units.decode(y)).predict_interval(moved[:5]))
-    assert ((found - expected).abs() / units.spread).max() < 0.02
+    law, scaler = mixture(200, 2, 2), TargetScaler(2)
+    scaler.centre.copy_(torch.tensor([1e9, 0])), scaler.spread.copy_(torch.tensor([1e6, 1e-6]))
+    y, plain, moved = law.sample(), in_units(law, TargetScaler(2)), in_units(law, scaler)
+    expected = scaler.decode(torch.stack(kind().calibrate(plain, y).predict_interval(plain[:5])))
+    found = torch.stack(kind().calibrate(moved, scaler.decode(y)).predict_interval(moved[:5]))
+    assert ((found - expected).abs() / scaler.spread).max() < 0.02
 
 
 @every_kind
@@ -89,7 +90,7 @@ def test_state_loads_into_a_fresh_instance(kind, mixture):
     calibrator = kind(alpha=0.3).calibrate(law, law.sample(), groups=groups, x=x, unlabelled=x + 0.2)
     file = io.BytesIO()
     torch.save(calibrator.state_dict(), file)
-    fresh = Calibrator.registry[type(calibrator).__name__]()
+    fresh = registered(Calibrator)[type(calibrator).__name__]()
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for ours, theirs in zip(
         *(c.predict_interval(law, groups=groups, x=x) for c in (fresh, calibrator)), strict=True

@@ -17,9 +17,9 @@ from torch.utils import data
 
 from tests.calibration.user_module import Net, rows, threshold, trainer
 from tests.fixtures.make_checkpoint import CHECKPOINT, Frontier, X
+from torchregress._utils.errors import InputError
 from torchregress.calibration import CQR, CTI, EllipsoidConformal, JointBox, SLSConformal, SplitConformal
 from torchregress.callbacks import ConformalCalibration, CoverageMonitor
-from torchregress.errors import InputError
 from torchregress.losses import SLSLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore::UserWarning")

@@ -9,9 +9,9 @@ from torch.distributions import Normal
 
 from tests.calibration import user_module
 from tests.calibration.user_module import Net, rows, threshold, trainer
+from torchregress._utils.errors import InputError
 from torchregress.calibration import CTI, SplitConformal
 from torchregress.callbacks import ConformalCalibration, CoverageMonitor, VarianceCollapse
-from torchregress.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 

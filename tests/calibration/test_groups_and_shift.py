@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.distributions import Normal
 
+from torchregress._utils.errors import InputError
 from torchregress.calibration import CQR, CTI, EllipsoidConformal, JointBox, SplitConformal, UnboundedWarning
-from torchregress.errors import InputError
 
 
 @pytest.mark.parametrize("kind", [SplitConformal, CQR, JointBox, CTI, EllipsoidConformal])

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch import distributions as D
 
+from torchregress._utils.errors import InputError
 from torchregress.distributions import Ensemble, GaussianMixture, Law, Scalar, as_law
 from torchregress.distributions.amounts import InverseGaussian, Tweedie
 from torchregress.distributions.counts import Poisson, ZeroInflatedPoisson
 from torchregress.distributions.mixture import mixture_log_prob
-from torchregress.errors import InputError
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import Quantiles, in_units
-from torchregress.units import Units
 
 LEVELS = torch.tensor([1e-4, 0.05, 0.5, 0.9, 0.9999], dtype=torch.float64)[:, None, None]
 FAMILIES = {
@@ -29,9 +29,9 @@ every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES
 
 
 def warp(spread=1.0):
-    units = Units(1)
-    units.knee.fill_(2), units.centre.fill_(1), units.spread.fill_(spread)
-    return units
+    scaler = TargetScaler(1)
+    scaler.knee.fill_(2), scaler.centre.fill_(1), scaler.spread.fill_(spread)
+    return scaler
 
 
 @every_family
@@ -137,11 +137,11 @@ def test_warped_law_has_a_true_density_and_mean(base):
 
 
 def test_an_atom_keeps_its_mass_in_any_units():
-    units = Units(1)
-    units.spread.fill_(1000)
+    scaler = TargetScaler(1)
+    scaler.spread.fill_(1000)
     base = Ensemble(FAMILIES["tweedie"], torch.zeros(1, 1, 1))
-    assert in_units(base, units).log_prob(torch.zeros(1, 1)).item() == pytest.approx(-2)
-    assert in_units(base, units).log_prob(torch.tensor([[1e3]])) == pytest.approx(
+    assert in_units(base, scaler).log_prob(torch.zeros(1, 1)).item() == pytest.approx(-2)
+    assert in_units(base, scaler).log_prob(torch.tensor([[1e3]])) == pytest.approx(
         base.log_prob(torch.ones(1, 1)) - math.log(1e3)
     )
 

@@ -7,10 +7,10 @@ import torch
 from scipy import stats
 from torch.special import ndtr, ndtri
 
-from torchregress import metrics, quasi
+from torchregress import metrics, sampling
+from torchregress._utils.errors import InputError
 from torchregress.calibration import CQR, JointBox, PITRecalibration, SplitConformal, VarianceScaling
 from torchregress.distributions import Law
-from torchregress.errors import InputError
 
 
 class Collapsed(Law):
@@ -47,7 +47,7 @@ class Collapsed(Law):
         return y
 
     def points(self, count):
-        return self.icdf(quasi.uniform(count, 1)[:, None])
+        return self.icdf(sampling.uniform(count, 1)[:, None])
 
     def sample(self, sample_shape=()):
         return self.icdf(torch.rand(self._extended_shape(sample_shape), dtype=torch.float64))

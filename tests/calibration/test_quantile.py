@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchregress._utils.errors import InputError
 from torchregress.calibration import SplitConformal, conformal_quantile, rows_needed
-from torchregress.errors import InputError
 
 
 @pytest.mark.parametrize("percent", [1, 5, 10, 20, 30, 70])

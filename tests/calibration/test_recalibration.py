@@ -3,10 +3,10 @@ import torch
 from scipy import stats
 from torch.distributions import Normal
 
+from torchregress._utils.errors import InputError
 from torchregress.calibration import PITRecalibration, VarianceScaling
 from torchregress.distributions import Ensemble
 from torchregress.distributions.counts import NegativeBinomial, Poisson
-from torchregress.errors import InputError
 
 
 def test_variance_scaling_recovers_each_targets_scale():

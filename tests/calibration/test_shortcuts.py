@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 
+from torchregress._utils.linalg import PrecisionFactor, invert, mahalanobis, place
 from torchregress.calibration import CTI, JointBox
 from torchregress.distributions import GaussianMixture, law
-from torchregress.distributions.deferred import Deferred
-from torchregress.ellipsoids import PrecisionFactor, invert, mahalanobis, place
+from torchregress.distributions.wrappers import Deferred
 
 sizes = st.sampled_from([1, 3, 9, 40, 130])
 

@@ -3,10 +3,10 @@ import pandas as pd
 import pytest
 import torch
 
+from torchregress._utils.errors import InputError
 from torchregress.data import RegressionDataModule, streaming
-from torchregress.errors import InputError
 from torchregress.methods import fit
-from torchregress.spec import compose
+from torchregress.model.config import compose
 from torchregress.tables import Roles, Rows
 
 N = 12_000

@@ -10,8 +10,9 @@ from torch.distributions import constraints
 from torch.testing import assert_close
 
 from torchregress import losses
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import registered
 from torchregress.distributions.law import Law
-from torchregress.errors import InputError
 from torchregress.losses import Likelihood, Loss
 from torchregress.losses.noisy_inputs import NoisyInputLoss
 from torchregress.predictions import Point
@@ -28,7 +29,7 @@ ARGUMENTS = {
 TESTED_APART = ("sls", "flow", "contrastive", "ratio")
 CLASSES = [
     cls
-    for name, cls in sorted(Loss.registry.items())
+    for name, cls in sorted(registered(Loss).items())
     if cls.__module__.startswith("torchregress.losses.")
     and not cls.__module__.split(".")[2].startswith(TESTED_APART)
     and cls is not Likelihood

@@ -4,8 +4,8 @@ import torch
 from scipy import special, stats
 from torch.distributions import MultivariateNormal
 
+from torchregress._utils.errors import InputError
 from torchregress.distributions import GaussianMixture
-from torchregress.errors import InputError
 from torchregress.losses import AnchoredMixtureLoss, MDNLoss, MixtureDensityLoss
 
 

@@ -4,7 +4,7 @@ from scipy import optimize, stats
 from torch.testing import assert_close
 
 from torchregress import losses as L
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 
 
 def noisy_line(n):

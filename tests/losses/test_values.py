@@ -10,7 +10,7 @@ from sklearn import metrics
 from torch.testing import assert_close
 
 from torchregress import losses as L
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 
 
 def t(*values):

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchregress.methods import fit
 from torchregress.methods.training import Stages
 from torchregress.model import build_loss
-from torchregress.spec import choices, compose
-from torchregress.storage import load_model, save_model
+from torchregress.model.config import choices, compose
+from torchregress.model.storage import load_model, save_model
 from torchregress.tables import Rows
 
 METHODS = list(choices("method"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torchregress import Regressor
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.methods import RegressionModule
 
 X = np.random.default_rng(0).uniform(-2, 2, (300, 2))

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from tests.losses.test_conformance import METHODS, build, targets
 from tests.methods.test_training import trainer
 from torchregress import losses
+from torchregress._utils.errors import InputError
 from torchregress.backbones import MLP
 from torchregress.calibration import CQR, CTI, JointBox, SLSConformal
 from torchregress.callbacks import ConformalCalibration, VarianceCollapse
-from torchregress.errors import InputError
 from torchregress.losses.noisy_inputs import NoisyInputLoss
 from torchregress.methods import RegressionModule
 
@@ -165,7 +165,7 @@ def test_a_log_link_is_undone_and_members_are_pooled():
     assert_close(RegressionModule(nn.Identity(), losses.PoissonDevianceLoss()).prediction(x).mean, x.exp())
     assert_close(RegressionModule(nn.Identity(), losses.TweedieLoss(4)).prediction(x), x.exp())
     module = RegressionModule(MLP(1, 1, 1, members=2, width=4, depth=1), losses.PoissonDevianceLoss())
-    batch = {"x": x, "y": x, "exposure": torch.full((50,), 3.0), "share": torch.ones(50, 2)}
+    batch = {"x": x, "y": x, "exposure": torch.full((50,), 3.0), "member_weight": torch.ones(50, 2)}
     assert_close(module.prediction_and_target(batch)[0].mean, 3 * module(x).exp().mean(0))
 
 

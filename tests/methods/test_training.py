@@ -7,16 +7,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchregress import Regressor
+from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import ridge
 from torchregress.backbones import MLP
 from torchregress.constraints import NonNegativeHead
 from torchregress.data import Batches
-from torchregress.errors import InputError
 from torchregress.losses import GaussianNLLLoss, MSELoss
 from torchregress.methods import BestWeights, RegressionModule
 from torchregress.methods.soap import SOAP
 from torchregress.methods.start import choose_components
-from torchregress.regression import ridge
-from torchregress.spec import compose
+from torchregress.model.config import compose
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -66,10 +66,10 @@ def test_each_member_ends_on_its_own_best_weights():
     """Training helps the first member's validation rows, and harms the second's."""
     x = torch.randn(400, 1)
     halves = torch.stack([torch.arange(400) < 200, torch.arange(400) >= 200], 1)
-    validation = {"x": x, "y": x * halves[:, :1] - x * halves[:, 1:], "share": 2.0 * halves}
+    validation = {"x": x, "y": x * halves[:, :1] - x * halves[:, 1:], "member_weight": 2.0 * halves}
     module = RegressionModule(MLP(1, 1, 1, members=2, width=8, depth=1), MSELoss())
     best = BestWeights(validation, patience=10, separately=True)
-    batches = Batches({"x": x, "y": x, "share": torch.ones(400, 2)}, 100)
+    batches = Batches({"x": x, "y": x, "member_weight": torch.ones(400, 2)}, 100)
     trainer(10, callbacks=[best], limit_val_batches=0).fit(module, batches)
     first, second = module(x).detach()
     assert (first - x).square().mean() < 0.05

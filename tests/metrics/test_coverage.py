@@ -9,8 +9,8 @@ from scipy import stats
 from torch.distributions import Normal, Poisson
 
 from torchregress import metrics
+from torchregress._utils.errors import InputError
 from torchregress.distributions.law import Law
-from torchregress.errors import InputError
 from torchregress.predictions import Quantiles
 
 

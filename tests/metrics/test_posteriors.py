@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.metrics import (
     c2st,
     sbc_uniformity_pvalue,
@@ -17,8 +17,8 @@ POSTERIORS = {"exact": (0, 1), "shifted": (1.2, 1), "narrow": (0, 0.4), "wide": 
 UNITS = {"plain": ([1, 1], [0, 0]), "rescaled": ([1e-6, 1e6], [1, -1e9])}
 
 
-def in_units(values, units):
-    scale, shift = torch.tensor(UNITS[units], dtype=torch.float64)
+def in_units(values, scaler):
+    scale, shift = torch.tensor(UNITS[scaler], dtype=torch.float64)
     return values.double() * scale + shift
 
 
@@ -28,26 +28,26 @@ def posterior_noise(kind, *shape):
     return torch.randn(*shape, 2) * torch.tensor([spread, 1]) + torch.tensor([bias, 0])
 
 
-def simulate(kind, units, n=1500, draws=99):
+def simulate(kind, scaler, n=1500, draws=99):
     centre = 0.7 * torch.randn(n, 2)
     truth, samples = centre + torch.randn(n, 2), centre[:, None] + posterior_noise(kind, n, draws)
-    return in_units(samples, units), in_units(truth, units)
+    return in_units(samples, scaler), in_units(truth, scaler)
 
 
 @pytest.mark.parametrize("units", UNITS)
 @pytest.mark.parametrize("kind", POSTERIORS)
 class TestOnlyTheExactPosteriorIsAccepted:
-    def test_sbc(self, kind, units):
-        ranks = simulation_based_calibration_ranks(*simulate(kind, units))
+    def test_sbc(self, kind, scaler):
+        ranks = simulation_based_calibration_ranks(*simulate(kind, scaler))
         result = sbc_uniformity_pvalue(ranks, n_bins=10, n_posterior_samples=99)
         assert (result["bonferroni_min_p_value"] > 0.01) == (kind == "exact")
 
-    def test_tarp(self, kind, units):
-        result = tarp_coverage(*simulate(kind, units))
+    def test_tarp(self, kind, scaler):
+        result = tarp_coverage(*simulate(kind, scaler))
         assert (result["tarp_error"] < result["tarp_error_bound"]) == (kind == "exact")
 
-    def test_c2st(self, kind, units):
-        reference, draws = in_units(torch.randn(300, 2), units), in_units(posterior_noise(kind, 300), units)
+    def test_c2st(self, kind, scaler):
+        reference, draws = in_units(torch.randn(300, 2), scaler), in_units(posterior_noise(kind, 300), scaler)
         assert (c2st(reference, draws, folds=2) < 0.57) == (kind == "exact")
 
 

@@ -8,11 +8,11 @@ from sklearn.metrics import mean_pinball_loss
 from torch.distributions import LogNormal, MultivariateNormal, Normal, Poisson
 
 from torchregress import metrics
+from torchregress._utils.errors import InputError
 from torchregress.distributions import Ensemble, Transformed
 from torchregress.distributions.location import Gaussian
-from torchregress.errors import InputError
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import Point, Quantiles
-from torchregress.units import Units
 
 
 @pytest.fixture
@@ -93,10 +93,10 @@ def test_censored_nll_of_exact_right_left_and_interval_rows():
 
 
 def test_censored_nll_stays_exact_forty_sigma_out():
-    units, lower, upper = Units(1), torch.tensor([80.0]), torch.tensor([torch.inf])
-    units.spread.fill_(2)
+    scaler, lower, upper = TargetScaler(1), torch.tensor([80.0]), torch.tensor([torch.inf])
+    scaler.spread.fill_(2)
     members = Ensemble(lambda loc: Gaussian(loc, 0 * loc), torch.zeros(3, 1, 1))
-    for law in (Normal(torch.zeros(1), 2), Transformed(members, units)):
+    for law in (Normal(torch.zeros(1), 2), Transformed(members, scaler)):
         assert metrics.censored_nll(law, lower, upper) == pytest.approx(-stats.norm.logsf(40))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from torchregress.methods import fit
-from torchregress.spec import compose
+from torchregress.model.config import compose
 from torchregress.tables import Rows
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from torchregress._utils.errors import InputError
 from torchregress.calibration import UnboundedWarning
-from torchregress.commands import prediction_table
-from torchregress.errors import InputError
+from torchregress.cli.predict import prediction_table
 from torchregress.metrics import coverage_range
-from torchregress.spec import choices
-from torchregress.storage import load_model, save_model
+from torchregress.model.config import choices
+from torchregress.model.storage import load_model, save_model
 from torchregress.tables import Rows
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sklearn import linear_model
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables import Rows
 
 EXACT = {"backbone": "linear", "calibration": "none"}

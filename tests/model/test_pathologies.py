@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from torchregress.harness.sources import design
-from torchregress.harness.suites import pathologies
-from torchregress.spec import choices, compose
+from torchregress.cli.sources import design
+from torchregress.cli.suites import pathologies
+from torchregress.model.config import choices, compose
 
 METHODS = compose({"suite": "pathologies"})["suite"]["methods"]
 

@@ -12,8 +12,8 @@ from scipy import integrate, stats
 
 from torchregress import Regressor, load
 from torchregress.distributions import GaussianMixture
-from torchregress.point_masses import PointMasses, find_point_masses
-from torchregress.units import Units
+from torchregress.distributions.point_masses import PointMasses, find_point_masses
+from torchregress.distributions.scaling import TargetScaler
 
 START = {"trainer.max_epochs": 0, "method.members": 1}
 SHORT = {"trainer.max_epochs": 8, "method.members": 1, "backbone.frequency": 0.3, "backbone.dropout": 0.0}
@@ -109,12 +109,12 @@ def test_an_interval_in_a_joint_density_matches_its_integral(tied):
 def test_the_latent_line_keeps_the_order_and_closes_to_the_same_values(seed, low, high, scale):
     y = torch.randn(400, 1, generator=torch.Generator().manual_seed(seed)).double().clamp(low, high)
     y = (scale * y.where((y - 0.55).abs() > 0.1, 0.55)).sort(0).values
-    units = Units(1)
-    units.fit(y)
-    masses = PointMasses.fit(y, [find_point_masses(y[:, 0])], units)
-    z = masses.dequantise(y, torch.tensor(0.5), units)[0]
+    scaler = TargetScaler(1)
+    scaler.fit(y)
+    masses = PointMasses.fit(y, [find_point_masses(y[:, 0])], scaler)
+    z = masses.dequantise(y, torch.tensor(0.5), scaler)[0]
     assert (z.diff(dim=0) >= 0).all()
-    for closed in (masses.latent.close(z, units), masses.cells.close(masses.in_cells(y))):
+    for closed in (masses.latent.close(z, scaler), masses.cells.close(masses.in_cells(y))):
         torch.testing.assert_close(closed, y, atol=1e-9 * scale, rtol=0)
         assert closed[masses.tied(y)].equal(y[masses.tied(y)])
 

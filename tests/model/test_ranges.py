@@ -6,13 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchregress.backbones import Backbone, BatchedLinear
-from torchregress.backbones.monotone import Monotone
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
+from torchregress.backbones import Backbone, BatchedLinear, Monotone
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.metrics import coverage_range
-from torchregress.storage import load_model, save_model
+from torchregress.model.storage import load_model, save_model
 from torchregress.tables import Rows
-from torchregress.units import Units
 
 PERCENT = {"constraint": "bounded", "constraint__low": 0, "constraint__high": 100}
 
@@ -81,12 +80,12 @@ def test_a_range_is_in_the_users_units_and_a_distant_one_changes_nothing(train, 
 @given(st.floats(-1e3, 1e3), st.floats(1e-3, 1e3), st.floats(1e-6, 1 - 1e-6), st.booleans())
 def test_the_map_into_a_range_has_its_inverse_and_its_slope(low, width, share, one_sided):
     ends = torch.tensor([[low], [torch.inf if one_sided else low + width]], dtype=torch.float64)
-    units, seen = Units(1), low + width * torch.rand(50, 1, dtype=torch.float64)
-    units.range.fit(*ends, torch.randn(50, 1), seen, opened=True)
-    units.fit(seen)
-    z = units.encode(seen.new_tensor([low + width * share])).requires_grad_()
-    assert (y := units.decode(z)).item() == pytest.approx(low + width * share, abs=1e-8 * width + 1e-12)
-    assert torch.autograd.grad(y, z)[0].log().item() == pytest.approx(units.log_slope(z).item(), abs=1e-6)
+    scaler, seen = TargetScaler(1), low + width * torch.rand(50, 1, dtype=torch.float64)
+    scaler.range.fit(*ends, torch.randn(50, 1), seen, opened=True)
+    scaler.fit(seen)
+    z = scaler.encode(seen.new_tensor([low + width * share])).requires_grad_()
+    assert (y := scaler.decode(z)).item() == pytest.approx(low + width * share, abs=1e-8 * width + 1e-12)
+    assert torch.autograd.grad(y, z)[0].log().item() == pytest.approx(scaler.log_slope(z).item(), abs=1e-6)
 
 
 def test_shares_add_up_to_their_total(train):

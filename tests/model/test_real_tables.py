@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchregress import Regressor, load
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.model.targets import limits, within
 from torchregress.tables import Encoder, Rows, split_rows
 

@@ -10,7 +10,7 @@ from torch.distributions import constraints
 
 from torchregress import Regressor
 from torchregress.model import build_loss
-from torchregress.spec import choices, compose
+from torchregress.model.config import choices, compose
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

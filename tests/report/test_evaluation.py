@@ -6,11 +6,11 @@ import pytest
 import torch
 from scipy import stats
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.methods import fit
+from torchregress.model.config import compose
 from torchregress.report import Verdict, evaluation, report_model
 from torchregress.report.evaluation import evaluate
-from torchregress.spec import compose
 from torchregress.tables import Rows
 
 QUICK = {"trainer.max_epochs": 0, "method.members": 1, "trainer.progress": False, "trainer.test_fraction": 0}

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from torchregress import report
-from torchregress.errors import InputError
-from torchregress.harness.summary import summary
+from torchregress._utils.errors import InputError
+from torchregress.cli.summary import summary
 from torchregress.regions import Box, Intervals
 
 NAMES = ["<script>alert(1)</script>", "$x$", "${a}", r"$\frac$ 温度 'q'"]

@@ -7,8 +7,8 @@ import torch
 from scipy import stats
 from torch import nn
 
+from torchregress._utils.errors import InputError
 from torchregress.calibration import SLSConformal
-from torchregress.errors import InputError
 from torchregress.losses import SLSLoss, UnionFrontier, VolumePreservingFlow
 
 SHAPES = [

@@ -4,13 +4,13 @@ import torch
 from scipy import stats
 
 from torchregress import Regressor
-from torchregress.anchored import WindowLoss, equal_density_radii, merge_members
-from torchregress.designs.multivariate import CorrelatedGaussian, NonGaussian, TurningArc, TwoModes
+from torchregress._utils.linalg import PrecisionFactor, log_det
+from torchregress.data.synthetic.multivariate import CorrelatedGaussian, NonGaussian, TurningArc, TwoModes
 from torchregress.distributions import GaussianMixture
-from torchregress.ellipsoids import PrecisionFactor, log_det
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.frontiers import Components
+from torchregress.model.sls import WindowLoss, equal_density_radii, merge_members
 from torchregress.regions.union import Union
-from torchregress.units import Units
 
 
 def arrays(design, n, seed):
@@ -50,7 +50,7 @@ def test_the_window_objective_has_the_gradient_of_the_true_volume():
     n, gap = 40_000, torch.tensor(1.2, requires_grad=True)
     factors = torch.eye(2).expand(n, 2, 2, 2)
     parts = Components(torch.zeros(n, 2), centres(gap, n), factors)
-    WindowLoss(2, 2, 0.9, Units(2)).window_objective(torch.ones(n, 2), parts, None).mean().backward()
+    WindowLoss(2, 2, 0.9, TargetScaler(2)).window_objective(torch.ones(n, 2), parts, None).mean().backward()
     assert gap.grad == pytest.approx((volume(1.3) - volume(1.1)).item() / 0.2 / (2 * np.pi), rel=0.05)
 
 

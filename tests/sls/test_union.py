@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from torchregress.ellipsoids import PrecisionFactor, chi2_quantile, log_det, mahalanobis, transform
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import PrecisionFactor, chi2_quantile, log_det, mahalanobis, transform
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.regions.union import Union
-from torchregress.units import Units
 
 
 def discs(*centres, radius=1.0):
@@ -94,11 +94,11 @@ def test_draws_are_not_denser_where_discs_overlap():
 
 
 def test_volume_and_draws_follow_a_bent_target():
-    units = Units(2)
-    units.knee[0], units.spread[1] = 1.0, 30.0
-    region = random_union(3, 3, 2).in_units(units)
+    scaler = TargetScaler(2)
+    scaler.knee[0], scaler.spread[1] = 1.0, 30.0
+    region = random_union(3, 3, 2).in_units(scaler)
     np.testing.assert_allclose(region.log_volume().exp(), counted_volume(region), rtol=0.04)
-    interval = discs([2.0]).in_units(bent := Units(1))
+    interval = discs([2.0]).in_units(bent := TargetScaler(1))
     bent.knee[0] = 1.0
     uniform = stats.uniform(math.sinh(1), math.sinh(3) - math.sinh(1))
     assert stats.kstest(interval.sample(3000).flatten(), uniform.cdf).pvalue > 0.01

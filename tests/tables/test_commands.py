@@ -9,10 +9,10 @@ import pytest
 
 from torchregress import Regressor, load
 from torchregress.cli import main
-from torchregress.harness.sources import open_rows
+from torchregress.cli.sources import open_rows
 from torchregress.methods import fit
-from torchregress.spec import compose
-from torchregress.storage import load_model, save_model
+from torchregress.model.config import compose
+from torchregress.model.storage import load_model, save_model
 from torchregress.tables import read_table
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import skew, zscore
 
-from torchregress.errors import InputError
-from torchregress.migrations.tables import upgrade_tables
+from torchregress._utils.errors import InputError
+from torchregress.model.migrations import upgrade_tables
 from torchregress.tables import Encoder
 from torchregress.tables.rows import as_parts
 from torchregress.tables.survey import parse_outcomes

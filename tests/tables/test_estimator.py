@@ -16,8 +16,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from torchregress import InputError, Regressor, load
 from torchregress.cli import main
+from torchregress.model.config import compose
 from torchregress.model.options import recover
-from torchregress.spec import compose
 
 QUICK = {"trainer.max_epochs": 0, "method.members": 1}
 FIXTURES = Path(__file__).parents[1] / "fixtures"

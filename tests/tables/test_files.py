@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torchregress._utils.errors import InputError
 from torchregress.data.streaming import read_whole
-from torchregress.errors import InputError
 from torchregress.tables import Encoder, Layout, Roles, read_batches, read_table, write_batches
 from torchregress.tables.columns import as_numbers
 from torchregress.tables.locating import locate

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from torchregress import Regressor, load
+from torchregress._utils.errors import InputError
 from torchregress.cli import main
-from torchregress.errors import InputError
 
 QUICK = "trainer.max_epochs=0 method.members=1"
 

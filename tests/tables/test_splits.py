@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables import Roles, Rows, split_rows
 
 

@@ -1,5 +1,6 @@
 """Conformal calibrators, and recalibration of whole distributions."""
 
+from torchregress._utils.conformal import conformal_rank, rows_needed
 from torchregress.calibration.base import Calibrator, UnboundedWarning
 from torchregress.calibration.density import CTI, EllipsoidConformal
 from torchregress.calibration.intervals import CQR, JointBox, SplitConformal
@@ -7,7 +8,6 @@ from torchregress.calibration.quantile import conformal_quantile
 from torchregress.calibration.recalibration import PITRecalibration, VarianceScaling
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.calibration.sls import SLSConformal
-from torchregress.levels import conformal_rank, rows_needed
 
 __all__ = [
     "CQR",

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from torchregress._utils.conformal import exact, rows_needed
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import full_precision, origin, portable
 from torchregress.calibration import inputs
 from torchregress.calibration.quantile import conformal_quantile
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.calibration.state import Resizable
-from torchregress.errors import InputError
-from torchregress.levels import exact, rows_needed
-from torchregress.precision import full_precision, origin, portable
 from torchregress.regions.base import Region
 from torchregress.regions.delivered import on_device
 
@@ -32,7 +32,6 @@ class Calibrator(Resizable):
         alpha: The share of targets that may be missed. Setting it later ranks the stored scores anew.
 
     Attributes:
-        registry: Every subclass by name. Configs and saved models can name these and nothing else.
         labels: The groups seen in calibration, as text, in the order of `q_hat`.
         scores: The calibration rows' scores, group after group.
 
@@ -42,16 +41,11 @@ class Calibrator(Resizable):
         [18.0, 18.0]
     """
 
-    registry: ClassVar[dict[str, type["Calibrator"]]] = {}
     _saved: ClassVar[tuple[str, ...]] = ("alpha", "_aim", "labels", "_sizes")
     _optional: ClassVar[tuple[str, ...]] = ()
     """Those of `_saved` that a state of release 0.1.0 lacks."""
     scores: Tensor
     weights: Tensor
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        Calibrator.registry[cls.__name__] = cls
 
     def __init__(self, alpha: float = 0.1) -> None:
         super().__init__()

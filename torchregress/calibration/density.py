@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import invert, mahalanobis
+from torchregress._utils.registry import register
 from torchregress.calibration import inputs
 from torchregress.calibration.base import Calibrator
 from torchregress.distributions.law import Law
-from torchregress.ellipsoids import invert, mahalanobis
-from torchregress.errors import InputError
 from torchregress.regions.base import Region
 from torchregress.regions.level_set import LevelSet
 from torchregress.regions.union import Union
@@ -22,6 +23,7 @@ _TIE = 1e-5
 _GLIMPSE = 32
 
 
+@register
 class CTI(Calibrator):
     """{y : -log p(y) ≤ q̂}, which falls into several pieces where the law has several modes.
 
@@ -139,6 +141,7 @@ def _kernel(count: int, level: float) -> Tensor:
     return weights / weights.sum()
 
 
+@register
 class EllipsoidConformal(Calibrator):
     """{y : (y - μ)ᵀ Σ⁻¹ (y - μ) ≤ q̂²}, with a law's mean μ and covariance Σ.
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import portable
 from torchregress.distributions import Law, as_law
-from torchregress.errors import InputError
-from torchregress.precision import portable
 from torchregress.predictions import Point, Prediction, Quantiles, as_columns
 
 

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from torch.special import ndtri
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import register
 from torchregress.calibration import inputs
-from torchregress.calibration.band import LEAST_WIDTH, Band, Faces
+from torchregress.calibration.boxes import LEAST_WIDTH, BoxCalibrator, Faces
 from torchregress.calibration.jumps import spread_quantiles
 from torchregress.distributions.law import Law
-from torchregress.errors import InputError
 from torchregress.predictions import Point, Quantiles
 
 
-class SplitConformal(Band):
+@register
+class SplitConformal(BoxCalibrator):
     """ŷ ± q̂ s, from the score maxⱼ |yⱼ - ŷⱼ| / sⱼ.
 
     The prediction is a tensor (n,) or (n, d), a `Point` with its scale, `Quantiles` with their median, or a
@@ -31,7 +33,7 @@ class SplitConformal(Band):
         (tensor([82.]), tensor([118.]))
     """
 
-    _saved = (*Band._saved, "normalize")
+    _saved = (*BoxCalibrator._saved, "normalize")
 
     def __init__(
         self,
@@ -50,7 +52,8 @@ class SplitConformal(Band):
         return _around_point(y_pred)
 
 
-class CQR(Band):
+@register
+class CQR(BoxCalibrator):
     """[lo - q̂, hi + q̂], from the score maxⱼ max(loⱼ - yⱼ, yⱼ - hiⱼ) (Romano, Patterson and Candès, 2019).
 
     The prediction is a tensor (n, 2 d), the lower quantiles first, or `Quantiles` or a law, from which the
@@ -73,7 +76,8 @@ class CQR(Band):
         return Faces(*y_pred.chunk(2, -1))
 
 
-class JointBox(Band):
+@register
+class JointBox(BoxCalibrator):
     """A narrow box that holds all the targets at once. For one target, the shortest interval.
 
     From a law, the chance of a miss is shared among the faces so that the volume is least. If a face's tail
@@ -121,7 +125,7 @@ def _tail(alpha: float, d: int) -> float:
     return -math.expm1(math.log1p(-alpha) / d) / 2
 
 
-def _equal_tailed(prediction: Law | Quantiles, band: Band) -> Faces:
+def _equal_tailed(prediction: Law | Quantiles, band: BoxCalibrator) -> Faces:
     d = prediction.event_shape[0] if isinstance(prediction, Law) else prediction.values.shape[-1]
     tail = _tail(band.aim, d)
     lower, upper = quantiles(prediction, tail, 1 - tail)
@@ -141,7 +145,7 @@ def _equal_tailed(prediction: Law | Quantiles, band: Band) -> Faces:
     return _pinned(Faces(lower, upper, scale, scale), prediction)
 
 
-def _shortest(law: Law, band: Band) -> Faces:
+def _shortest(law: Law, band: BoxCalibrator) -> Faces:
     d = law.event_shape[0]
     tail = _tail(band.aim, d)
     far, near = tail / 3, min(2 * tail, (tail + 0.5) / 2)

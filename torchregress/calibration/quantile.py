@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
-from torchregress.levels import conformal_rank, exact
-from torchregress.precision import on_any_device
+from torchregress._utils.conformal import conformal_rank, exact
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import on_any_device
 
 
 @on_any_device

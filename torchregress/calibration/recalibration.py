@@ -7,14 +7,15 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.special import ndtr, ndtri
 
-from torchregress import quasi
+from torchregress._utils import sampling
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import full_precision, portable
+from torchregress._utils.registry import register
 from torchregress.calibration import inputs
 from torchregress.calibration.jumps import cdf_below
 from torchregress.calibration.state import Resizable
 from torchregress.distributions.law import Law
-from torchregress.distributions.recalibrated import Relevelled, Stretched
-from torchregress.errors import InputError
-from torchregress.precision import full_precision, portable
+from torchregress.distributions.wrappers import Relevelled, Stretched
 
 _REACH = 5.0
 """How far out on the normal scale a single-precision CDF still resolves a tail."""
@@ -59,6 +60,7 @@ class Recalibration(Resizable):
         raise NotImplementedError
 
 
+@register
 class VarianceScaling(Recalibration):
     """Stretch each target's law about its mean by s, where s² is the mean of (y - μ)² / σ².
 
@@ -85,6 +87,7 @@ class VarianceScaling(Recalibration):
         return Stretched(law, self.fitted)
 
 
+@register
 class PITRecalibration(Recalibration):
     """Move one target's quantile levels so that held-out values of F(y) become uniform.
 
@@ -100,7 +103,7 @@ class PITRecalibration(Recalibration):
     def estimate(self, law: Law, target: Tensor) -> Tensor:
         before, after = cdf_below(self._single(law), target), law.cdf(target.double()).double()
         n = len(target)
-        z = ndtri(before.lerp(after, quasi.uniform(n, 1).to(after))).clamp(0.2 - _REACH, _REACH - 0.2)
+        z = ndtri(before.lerp(after, sampling.uniform(n, 1).to(after))).clamp(0.2 - _REACH, _REACH - 0.2)
         # About five rows lie beyond each outer knot.
         new = torch.linspace(-1, 1, round(n**0.25) + 1).to(z) * -ndtri(z.new_tensor(5 / n)).clamp(min=-4)
         ranks = (ndtr(new) * n).long()

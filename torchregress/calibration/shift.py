@@ -5,10 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import on_any_device
 from torchregress.calibration.inputs import columns
 from torchregress.calibration.state import Resizable
-from torchregress.errors import InputError
-from torchregress.precision import on_any_device
 
 
 @on_any_device

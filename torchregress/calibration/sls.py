@@ -5,15 +5,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import on_any_device, portable_module
+from torchregress._utils.registry import register
 from torchregress.calibration.base import Calibrator
-from torchregress.errors import InputError
-from torchregress.precision import on_any_device, portable_module
 from torchregress.regions.union import Union
 
 if TYPE_CHECKING:
     from torchregress.losses.sls import SLSLoss
 
 
+@register
 class SLSConformal(Calibrator):
     """The region {y : G(y | x) ≤ q̂ t_mid(x)}, where q̂ is the conformal quantile of G / t_mid.
 

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from torchregress.precision import Conversion, keeping_float64
+from torchregress._utils.precision import Conversion, keeping_float64
 
 
 class Resizable(nn.Module):

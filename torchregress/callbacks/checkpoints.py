@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.registry import registered
 from torchregress.calibration import Calibrator
-from torchregress.errors import InputError, unknown
 
 State = Mapping[str, Any]
 
@@ -96,10 +97,10 @@ class _Skipped:
 
 
 def _built(kind: str) -> Calibrator:
-    if kind not in Calibrator.registry:
-        raise unknown("calibrator", kind, Calibrator.registry)
+    if kind not in registered(Calibrator):
+        raise unknown("calibrator", kind, registered(Calibrator))
     try:
-        return Calibrator.registry[kind]()
+        return registered(Calibrator)[kind]()
     except TypeError as error:
         raise InputError(f"A {kind} takes arguments. Build one and pass it to load.") from error
 

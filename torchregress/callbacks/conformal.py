@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from torchregress._utils.errors import InputError
 from torchregress.calibration import Calibrator
 from torchregress.callbacks import checkpoints
 from torchregress.callbacks.held_out import HeldOut, Predict, evaluating, fit, gathered
-from torchregress.errors import InputError
 
 
 class ConformalCalibration(HeldOut):

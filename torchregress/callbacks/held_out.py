@@ -16,9 +16,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
+from torchregress._utils.errors import InputError, require_known
+from torchregress._utils.precision import HALF, portable
 from torchregress.calibration import Calibrator
-from torchregress.errors import InputError, require_known
-from torchregress.precision import HALF, portable
 
 Predict = Callable[[Any, Any], tuple]
 """(module, batch) to (prediction, target), and optionally a dict of `mask`, `groups`, `weights` and `x`."""

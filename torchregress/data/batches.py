@@ -6,27 +6,11 @@ from itertools import islice
 from typing import Self
 
 import torch
-from torch import Tensor
 
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch
+from torchregress._utils.batches import Batch, take
+from torchregress._utils.errors import InputError
 
 _LEAST_STEPS = 20
-
-
-def take(batch: Batch, rows: Tensor | slice) -> Batch:
-    """Some rows of a batch."""
-    return {name: value[rows] for name, value in batch.items()}
-
-
-def capped(batch: Batch, limit: int) -> Batch:
-    """At most `limit` rows of a batch, the same ones at every call."""
-    n = len(batch["x"])
-    return (
-        batch
-        if n <= limit
-        else take(batch, torch.randperm(n, generator=torch.Generator().manual_seed(0))[:limit])
-    )
 
 
 class Epochs:
@@ -90,7 +74,7 @@ class Batches(Epochs):
                 yield {name: value.index_select(0, rows) for name, value in self.rows.items()}
 
 
-class Feed:
+class ShardedLoader:
     """One process's slice of each batch. The first epoch leaves out the `skip` that a checkpoint has done.
 
     No row is repeated to even out the slices. Their shares are scaled instead, so that the mean of the
@@ -115,4 +99,4 @@ class Feed:
 
     def _slice(self, batch: Batch) -> Batch:
         own = take(batch, slice(self.rank, None, self.size))
-        return own | {"share": own["share"] * (self.size * len(own["x"]) / len(batch["x"]))}
+        return own | {"member_weight": own["member_weight"] * (self.size * len(own["x"]) / len(batch["x"]))}

@@ -6,14 +6,14 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from torchregress.data.batches import Batches, Epochs, take
-from torchregress.data.spill import Spill, SpilledBatches
+from torchregress._utils.batches import Batch, take
+from torchregress._utils.errors import InputError
+from torchregress.data.batches import Batches, Epochs
+from torchregress.data.disk_cache import CachedBatches, DiskCache
 from torchregress.data.streaming import Remainder
-from torchregress.errors import InputError
 from torchregress.losses import Loss
-from torchregress.losses.base import Batch
-from torchregress.model import build_loss, check_rows, check_targets, describe, encode, fit_units
-from torchregress.spec import Spec
+from torchregress.model import build_loss, check_rows, check_targets, describe, encode, fit_scaler
+from torchregress.model.config import Spec
 from torchregress.tables import Encoder, Rows, split_rows
 
 
@@ -58,12 +58,12 @@ class RegressionDataModule(LightningDataModule):
         self.description = describe(seen, self.encoder)
         loss = build_loss(spec, self.encoder.n_outputs, len(rows.targets))
         check_rows(spec, loss, rows, seen, self.calibration)
-        self.units, self.masses = fit_units(spec, loss, self.encoder, seen)
+        self.scaler, self.masses = fit_scaler(spec, loss, self.encoder, seen)
         if self.masses is not None:
             self.description["point_masses"] = self.masses.latent.values.shape[1] - 1
             self.split.notes += self.masses.describe(rows.targets)
 
-        self.seen = encode(seen, self.encoder, self.units, self.masses)
+        self.seen = encode(seen, self.encoder, self.scaler, self.masses)
         fold = torch.tensor(self.split.fold)
         held_out = self._held_out(fold)
         self.training, self.validation = _shared(self.seen, ~held_out), _shared(self.seen, held_out)
@@ -81,18 +81,18 @@ class RegressionDataModule(LightningDataModule):
         batch_size, seed = self.spec["trainer"]["batch_size"] or batch_size, self.spec["seed"]
         if self.spill is None:
             return Batches(self.training, batch_size, seed)
-        return SpilledBatches(self.spill, batch_size, seed)
+        return CachedBatches(self.spill, batch_size, seed)
 
     def val_dataloader(self) -> list[Batch]:
         return [self.validation]
 
-    def _spill(self, rest: Remainder, sample: Rows, loss: Loss, held_out: Tensor) -> Spill:
-        spill = Spill(rest.scratch)
+    def _spill(self, rest: Remainder, sample: Rows, loss: Loss, held_out: Tensor) -> DiskCache:
+        spill = DiskCache(rest.scratch)
         spill.append(_weighted(self.seen, ~held_out))
         for rows, folds in rest.trainable(sample, self.split):
             check_targets(self.spec, loss, rows)
             used = ~self._held_out(torch.tensor(folds))
-            spill.append(_weighted(encode(rows, self.encoder, self.units, self.masses), used))
+            spill.append(_weighted(encode(rows, self.encoder, self.scaler, self.masses), used))
         return spill
 
     def _held_out(self, fold: Tensor) -> Tensor:
@@ -104,10 +104,10 @@ _PARTS = ("train", "calibration", "test")
 
 
 def _weighted(batch: Batch, used: Tensor) -> Batch:
-    batch = batch | {"share": used * batch.get("weight", torch.ones(len(used)))[:, None]}
+    batch = batch | {"member_weight": used * batch.get("weight", torch.ones(len(used)))[:, None]}
     return batch if used.any(1).all() else take(batch, used.any(1))
 
 
 def _shared(batch: Batch, used: Tensor) -> Batch:
     batch = _weighted(batch, used)
-    return batch | {"share": batch["share"] / batch["share"].mean(0).clamp(min=1e-30)}
+    return batch | {"member_weight": batch["member_weight"] / batch["member_weight"].mean(0).clamp(min=1e-30)}

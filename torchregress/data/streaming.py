@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables import Layout, Roles, Rows, Split, read_batches, read_table
 from torchregress.tables.locating import locate, sheet_notes
 from torchregress.tables.names import Header

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MixtureSameFamily, Normal
 
-from torchregress import quasi
+from torchregress._utils import sampling
+from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import invert
 from torchregress.distributions.ensemble import cdf_anywhere, log_prob_anywhere, support_of
 from torchregress.distributions.law import Law
 from torchregress.distributions.mixture import GaussianMixture
 from torchregress.distributions.transformed import Scalar
-from torchregress.ellipsoids import invert
-from torchregress.errors import InputError
 
 
 def as_law(distribution: Distribution) -> Law:
@@ -100,7 +100,7 @@ class Adapted(Law):
     def points(self, count: int) -> Tensor:
         if not self.exact_cdf:
             return self._seeded(count)
-        return self.icdf(quasi.uniform(count, self.event_shape[0])[:, None].to(self.like))
+        return self.icdf(sampling.uniform(count, self.event_shape[0])[:, None].to(self.like))
 
     def _seeded(self, count: int) -> Tensor:
         with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from torchregress import quasi
+from torchregress._utils import sampling
 from torchregress.distributions.law import Law, gauss_hermite
 
 
@@ -86,7 +86,7 @@ class Ensemble(Law):
     def points(self, count: int) -> Tensor:
         members, d = len(self.outputs), self.event_shape[0]
         each = -(-count // members)
-        levels = quasi.uniform(each * members, d).view(members, each, 1, d).transpose(0, 1)
+        levels = sampling.uniform(each * members, d).view(members, each, 1, d).transpose(0, 1)
         return self._member_quantiles(levels).flatten(0, 1)[:count]
 
     def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 
 
 class Expanded(Distribution):

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
-from torchregress import quasi
+from torchregress._utils import sampling
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.linalg import ridge
 from torchregress.distributions.law import Law
 from torchregress.distributions.location import Gaussian
 from torchregress.distributions.survival import censored_log_prob
-from torchregress.errors import InputError, unknown
-from torchregress.regression import ridge
 
 FLOW_TYPES = ("nsf", "coupling", "maf", "realnvp")
 BINS = 8
@@ -230,7 +230,7 @@ class FlowLaw(Law):
     def points(self, count: int) -> Tensor:
         members = len(self.outputs)
         each = -(-count // members)
-        noise = quasi.normal(each * members, self.d).to(self.outputs).view(members, each, 1, self.d)
+        noise = sampling.normal(each * members, self.d).to(self.outputs).view(members, each, 1, self.d)
         return self._blockwise(noise.transpose(0, 1), Whitened.from_noise).flatten(0, 1)[:count]
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

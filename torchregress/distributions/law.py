@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from torchregress._utils.conformal import require_levels
 from torchregress.distributions.expanded import Expanded
 from torchregress.distributions.roots import invert_cdf
-from torchregress.levels import require_levels
 
 EVALUATIONS = 2**15
 """How many points a law is asked about at once, where its rows can be taken in blocks."""

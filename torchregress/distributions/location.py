@@ -148,5 +148,5 @@ class StudentT(Family):
         return rounded(special("stdtr", self.df, z), value, self.like)
 
     def icdf(self, value: Tensor) -> Tensor:
-        z = special("stdtrit", self.df, value).where(value > 0, -math.inf)
+        z = special("stdtrit", self.df, value).where(value > 0, -math.inf).where(value < 1, math.inf)
         return self.loc + self.log_scale.exp() * rounded(z, value, self.like)

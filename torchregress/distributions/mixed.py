@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchregress import quasi
+from torchregress._utils import sampling
 from torchregress.distributions.law import INTERVAL_POINTS, Law
+from torchregress.distributions.point_masses import PointMasses, at
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.distributions.transformed import Transformed
-from torchregress.distributions.wrapped import WrappedLaw
-from torchregress.point_masses import PointMasses, at
-from torchregress.units import Units
+from torchregress.distributions.wrappers import WrappedLaw
 
 
 class WithPointMasses(Transformed):
@@ -24,14 +24,14 @@ class WithPointMasses(Transformed):
 
     Args:
         base: The distribution of the latent values.
-        units: The map from those to the targets, between the point masses.
+        scaler: The map from those to the targets, between the point masses.
         masses: The point masses.
 
     Examples:
         >>> from torchregress.distributions import as_law
-        >>> y, units = torch.tensor([0.0, 0.0, 1.0, 2.0]).double()[:, None], Units(1)
-        >>> masses = PointMasses.fit(y, [y.new_zeros(1)], units)
-        >>> law = WithPointMasses(as_law(torch.distributions.Normal(torch.zeros(1), 1)), units, masses)
+        >>> y, scaler = torch.tensor([0.0, 0.0, 1.0, 2.0]).double()[:, None], TargetScaler(1)
+        >>> masses = PointMasses.fit(y, [y.new_zeros(1)], scaler)
+        >>> law = WithPointMasses(as_law(torch.distributions.Normal(torch.zeros(1), 1)), scaler, masses)
         >>> round(law.log_prob(y[:1]).exp().item(), 3), law.icdf(torch.tensor(0.3)).item()
         (0.5, 0.0)
     """
@@ -39,14 +39,14 @@ class WithPointMasses(Transformed):
     affine = False
     has_point_masses = True
 
-    def __init__(self, base: Law, units: Units, masses: PointMasses) -> None:
+    def __init__(self, base: Law, scaler: TargetScaler, masses: PointMasses) -> None:
         self.masses = masses
-        super().__init__(base, units)
-        self.arguments = units, masses
+        super().__init__(base, scaler)
+        self.arguments = scaler, masses
 
     def forward(self, y: Tensor) -> Tensor:
-        y = y.to(self.units.centre)
-        return self.masses.latent.close(y.expand(*y.shape[:-1], len(self.units.centre)), self.units)
+        y = y.to(self.scaler.centre)
+        return self.masses.latent.close(y.expand(*y.shape[:-1], len(self.scaler.centre)), self.scaler)
 
     @property
     def mode(self) -> Tensor:
@@ -70,24 +70,24 @@ class WithPointMasses(Transformed):
         return total
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = self.broadcast(value).to(self.units.centre)
+        value = self.broadcast(value).to(self.scaler.centre)
         tied = self.masses.tied(value)
-        slope = self.units.log_slope(self.units.encode(value)).nan_to_num(posinf=0).masked_fill(tied, 0)
+        slope = self.scaler.log_slope(self.scaler.encode(value)).nan_to_num(posinf=0).masked_fill(tied, 0)
         latent = self._by_blocks(value, 1, WithPointMasses._latent_log_prob)[..., 0]
         ruled_out = ~self.masses.possible(value) | ~value.isfinite()
         return (latent - slope.sum(-1)).masked_fill(ruled_out.any(-1), -math.inf)
 
     def cdf(self, value: Tensor) -> Tensor:
-        value = self.broadcast(value).to(self.units.centre)
-        return self._within_range(value, self._latent_cdf(self.masses.interval(value, self.units)[1]))
+        value = self.broadcast(value).to(self.scaler.centre)
+        return self._within_range(value, self._latent_cdf(self.masses.interval(value, self.scaler)[1]))
 
     def cdf_below(self, value: Tensor) -> Tensor:
-        value = self.broadcast(value).to(self.units.centre)
-        return self._within_range(value, self._latent_cdf(self.masses.interval(value, self.units)[0]))
+        value = self.broadcast(value).to(self.scaler.centre)
+        return self._within_range(value, self._latent_cdf(self.masses.interval(value, self.scaler)[0]))
 
     def impute(self, y: Tensor, level: Tensor) -> Tensor:
         """Latent values for the targets, (n, d), at the quantile `level` of those that could give each."""
-        lower, upper = self.masses.interval(y, self.units)
+        lower, upper = self.masses.interval(y, self.scaler)
         below, above = self._latent_cdf(torch.stack([lower, upper]))
         return self.base.icdf(below.lerp(above, level).clamp(1e-6, 1 - 1e-6)).double().clamp(lower, upper)
 
@@ -97,16 +97,16 @@ class WithPointMasses(Transformed):
 
     def _latent_log_prob(self, value: Tensor) -> Tensor:
         if self.exact_cdf:
-            lower, upper = self.masses.interval(value, self.units)
+            lower, upper = self.masses.interval(value, self.scaler)
             # Beyond float32's range a point would look like an open end.
             point = lower.clamp(-1e15, 1e15)
             return self.base.log_prob_between(
                 lower.where(lower < upper, point), upper.where(lower < upper, point)
             )[..., None]
         # Without formulas the density was fitted to dequantised targets, whose noise then integrates it well.
-        levels = quasi.latin(INTERVAL_POINTS, value.shape[-1]).to(value)
+        levels = sampling.latin(INTERVAL_POINTS, value.shape[-1]).to(value)
         levels = levels.view(INTERVAL_POINTS, *(value.ndim - 1) * [1], -1)
-        z, log_noise = self.masses.dequantise(value, levels, self.units)
+        z, log_noise = self.masses.dequantise(value, levels, self.scaler)
         each = self.base.log_prob(z) - log_noise.sum(-1)
         return (each.logsumexp(0) - math.log(INTERVAL_POINTS))[..., None]
 
@@ -158,7 +158,7 @@ class Dequantised(WrappedLaw):
     def points(self, count: int) -> Tensor:
         y, d = self.base.points(count), self.event_shape[0]
         # The base's points use the sequence's first d + 2 coordinates.
-        return self.masses.in_cells(y, quasi.uniform(count, 2 * d + 2)[:, None, -d:].to(y))
+        return self.masses.in_cells(y, sampling.uniform(count, 2 * d + 2)[:, None, -d:].to(y))
 
     def peaks(self) -> Tensor | None:
         peaks = super().peaks()

@@ -9,13 +9,21 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Chi2
 
-from torchregress import quasi
+from torchregress._utils import sampling
+from torchregress._utils.linalg import (
+    choose,
+    invert,
+    log_det,
+    mahalanobis,
+    over_components,
+    place,
+    squared_norm,
+)
+from torchregress._utils.precision import constant
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.distributions.law import INTERVAL_POINTS, Law, gauss_hermite, gauss_legendre
 from torchregress.distributions.location import Gaussian
 from torchregress.distributions.survival import censored_log_prob
-from torchregress.ellipsoids import choose, invert, log_det, mahalanobis, over_components, place, squared_norm
-from torchregress.precision import constant
 
 
 def mixture_log_prob(y: Tensor, log_weights: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
@@ -36,7 +44,7 @@ def _exp_(values: Tensor) -> Tensor:
 
 @cache
 def _levels(d: int) -> tuple[float, ...]:
-    return tuple(quasi.latin(INTERVAL_POINTS, d).flatten().tolist())
+    return tuple(sampling.latin(INTERVAL_POINTS, d).flatten().tolist())
 
 
 def _truncated(law: Gaussian, lower: Tensor, upper: Tensor, level: Tensor) -> Tensor:
@@ -53,7 +61,7 @@ def shells(count: int, d: int) -> tuple[Tensor, Tensor]:
     The points' lengths are stratified too, since a density depends on little else in many dimensions.
     """
     with torch.inference_mode(False):
-        unit = quasi.uniform(count, 2 + d)
+        unit = sampling.uniform(count, 2 + d)
         if d == 1:
             return unit[:, 0], torch.special.ndtri(unit[:, 1:2])
         length = Ensemble(Chi2, unit.new_full((1, count, 1), d)).icdf(unit[:, 1:2]).sqrt()

@@ -8,10 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from torchregress import quasi
+from torchregress._utils import sampling
+from torchregress._utils.linalg import ridge
 from torchregress.distributions.flow import covariance_root
 from torchregress.distributions.law import Law
-from torchregress.regression import ridge
 
 KERNELS = 256
 SPREADS = (0.6, 1.0, 1.4, 2.5)
@@ -136,7 +136,7 @@ class RatioLaw(Law):
     def _fixed_noise(self, count: int) -> Tensor:
         # Each spread gets a run of the sequence to itself: every fourth Sobol point would be lopsided.
         each = -(-count // len(SPREADS))
-        noise = quasi.normal(each * len(SPREADS), self.event_shape[0]).to(self.outputs)
+        noise = sampling.normal(each * len(SPREADS), self.event_shape[0]).to(self.outputs)
         return noise.view(len(SPREADS), each, 1, -1).transpose(0, 1).flatten(0, 1)
 
     @torch.no_grad()

@@ -1,8 +1,8 @@
 """Simulation-based inference: posteriors and likelihood scans from a user's own simulations."""
 
 from torchregress.inference.estimator import PosteriorEstimator
-from torchregress.posteriors.grids import posterior_log_weights
-from torchregress.posteriors.posterior import Posterior
-from torchregress.posteriors.scans import Scan
+from torchregress.inference.grids import posterior_log_weights
+from torchregress.inference.posterior import Posterior
+from torchregress.inference.scans import Scan
 
 __all__ = ["Posterior", "PosteriorEstimator", "Scan", "posterior_log_weights"]

@@ -8,18 +8,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchregress.errors import InputError, unknown
+from torchregress._utils.errors import InputError, unknown
+from torchregress.distributions.priors import Prior
 from torchregress.inference import files
 from torchregress.inference.failures import Success
 from torchregress.inference.files import Fitted, Priors
 from torchregress.inference.likelihoods import density_likelihood, ratio_likelihood, with_failures
 from torchregress.inference.options import check_options
+from torchregress.inference.posterior import DirectPosterior, Posterior
 from torchregress.inference.resemblance import Resemblance
 from torchregress.inference.summaries import Summaries, as_numbers
 from torchregress.model import Model
 from torchregress.model.options import as_composed
-from torchregress.posteriors.posterior import DirectPosterior, Posterior
-from torchregress.posteriors.priors import Prior
 from torchregress.tables import Rows
 
 METHODS: dict[str, dict[str, str]] = {

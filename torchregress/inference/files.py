@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
+from torchregress.distributions.priors import Prior
+from torchregress.inference.descriptions import check_sizes, describe, rebuild
 from torchregress.inference.failures import Success
 from torchregress.inference.resemblance import Resemblance
 from torchregress.inference.summaries import Summaries
-from torchregress.migrations.posteriors import upgrade_posterior
 from torchregress.model import Model
-from torchregress.posteriors.descriptions import check_sizes, describe, rebuild
-from torchregress.posteriors.priors import Prior
-from torchregress.storage import load_model, read_tensors, write_tensors
+from torchregress.model.migrations import upgrade_posterior
+from torchregress.model.storage import load_model, read_tensors, write_tensors
 
 Priors = Distribution | Sequence[Distribution]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchregress.distributions.point_masses import at
 from torchregress.inference.failures import Success
+from torchregress.inference.smc import LogLikelihood
 from torchregress.losses.ratio import Contrast
 from torchregress.model import Model
-from torchregress.point_masses import at
-from torchregress.posteriors.smc import LogLikelihood
 from torchregress.tables import Rows
 
 PAIRS_AT_ONCE = 2**13
@@ -48,7 +48,7 @@ def ratio_likelihood(model: Model, x: Tensor) -> LogLikelihood:
     outputs = model.outputs(model.batch(Rows.from_arrays(x.flatten(0, 1)))).unflatten(1, (n, m))
 
     def evaluate(z: Tensor, rows: Tensor) -> Tensor:
-        y = model.units.encode(z).to(outputs)
+        y = model.scaler.encode(z).to(outputs)
         y = y if y.shape[1] == 1 else y.repeat_interleave(m, 1)
         scores = loss.score(outputs[:, rows].flatten(1, 2), y[:, None])
         return scores.double().mean(1).unflatten(1, (-1, m)).sum(-1)

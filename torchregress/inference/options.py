@@ -1,8 +1,8 @@
 """Which of the command line's settings bear on a posterior."""
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
+from torchregress.model.config import Spec, compose
 from torchregress.model.parts import build_loss, has_law
-from torchregress.spec import Spec, compose
 
 DEFAULTS = {
     "calibration": "none",

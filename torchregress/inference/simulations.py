@@ -5,9 +5,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
-from torchregress.posteriors.agreement import FALSE_ALARMS, find_difference
-from torchregress.posteriors.priors import Prior
+from torchregress._utils.errors import InputError
+from torchregress.distributions.priors import Prior
+from torchregress.inference.agreement import FALSE_ALARMS, find_difference
 
 LEAST_SIMULATIONS = 20
 MOST_ON_BOUNDS = 0.01

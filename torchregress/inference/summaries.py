@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchregress.errors import InputError
-from torchregress.posteriors.priors import on_cpu
+from torchregress._utils.errors import InputError
+from torchregress.distributions.priors import on_cpu
 
 
 def as_numbers(name: str, values: Any) -> Tensor:

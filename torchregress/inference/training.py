@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import take
 from torchregress.backbones import MLP
 from torchregress.data import Batches, RegressionDataModule
-from torchregress.data.batches import take
+from torchregress.distributions.point_masses import MIN_ROWS, SPIKE
+from torchregress.distributions.priors import Prior
 from torchregress.inference.options import FOR_TIES, with_defaults
 from torchregress.losses import Loss
 from torchregress.methods import BestWeights, Fit, RegressionModule, fit
@@ -17,9 +19,7 @@ from torchregress.methods.fitting import reproducible
 from torchregress.methods.network import budget
 from torchregress.methods.training import Stages
 from torchregress.model import build_loss
-from torchregress.point_masses import MIN_ROWS, SPIKE
-from torchregress.posteriors.priors import Prior
-from torchregress.spec import Spec, compose
+from torchregress.model.config import Spec, compose
 from torchregress.tables import Rows
 
 LADDER: tuple[Spec, ...] = (
@@ -83,7 +83,7 @@ def choose_coordinates(priors: Sequence[Prior], features: Tensor, theta: Tensor,
         fitted = audition(Rows.from_arrays(features, z), with_defaults(_general(options)) | LADDER[1])
         split = fitted.data.split
         slope = (
-            prior.log_slope(z[split.train[split.fold == 0]]).mean() + fitted.model.units.spread.log().sum()
+            prior.log_slope(z[split.train[split.fold == 0]]).mean() + fitted.model.scaler.spread.log().sum()
         )
         return fitted.facts.get("validation_loss", math.inf) + slope.item()
 
@@ -116,7 +116,11 @@ def train_embedding(embedding: nn.Module, x: Tensor, theta: Tensor, options: Spe
     spec = compose(with_defaults(_general(options) | {"method": "flow", "method.members": 1}))
     with reproducible(spec):
         data, d = RegressionDataModule(Rows.from_arrays(theta, theta), spec), theta.shape[1]
-        rows = {"x": x[data.split.train], "y": data.seen["y"], "share": torch.ones(len(data.split.train), 1)}
+        rows = {
+            "x": x[data.split.train],
+            "y": data.seen["y"],
+            "member_weight": torch.ones(len(data.split.train), 1),
+        }
         held_out, settings = torch.tensor(data.split.fold) == 0, spec["trainer"]
         with torch.no_grad():
             size = embedding.eval()(x[:2]).shape[1]

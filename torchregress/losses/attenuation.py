@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 
 __all__ = ["SIMEX", "RegressionCalibration"]
 
@@ -88,12 +88,12 @@ class RegressionCalibration:
         total = W.T.cov().reshape(p, p)
         # The floor is set in standard units, so that it suits columns of any size.
         spread = total.diagonal().sqrt()
-        units = torch.outer(*[spread.where(spread > 0, 1)] * 2)
+        scaler = torch.outer(*[spread.where(spread > 0, 1)] * 2)
         spectrum, basis = torch.linalg.eigh(
-            (total - dense(errors.reshape(-1, *errors.shape[-2:]).mean(0))) / units
+            (total - dense(errors.reshape(-1, *errors.shape[-2:]).mean(0))) / scaler
         )
         self.mean_ = W.mean(0)
-        self.covariance_ = (basis * spectrum.clamp(min=1e-6)) @ basis.T * units
+        self.covariance_ = (basis * spectrum.clamp(min=1e-6)) @ basis.T * scaler
         return self
 
     def posterior(self, W: Tensor, sigma_u: Sigma | None = None) -> tuple[Tensor, Tensor]:

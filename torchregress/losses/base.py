@@ -1,22 +1,18 @@
 """What every loss shares: masks, weights, reductions, and the hooks that make it a method."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.linalg import ridge
+from torchregress._utils.precision import Conversion, full_precision, promoted, unrounded
 from torchregress.distributions.ensemble import Ensemble
-from torchregress.errors import InputError, unknown
-from torchregress.precision import Conversion, full_precision, promoted, unrounded
 from torchregress.predictions import Point, Prediction, as_columns
-from torchregress.regression import ridge
-
-Batch = dict[str, Tensor]
-"""Rows in training units: `x` (n, p) and `y` (n, d), and where given `weight` (n,), `exposure` (n,),
-standard deviations `x_error` (n, p) and `y_error` (n, d), `propensity` (n,), and `lower` and `upper` (n, d),
-which are equal where y was seen."""
 
 
 class Loss(nn.Module):
@@ -32,7 +28,6 @@ class Loss(nn.Module):
         reduction: "mean", "sum", or "none", which leaves 0 at masked entries.
 
     Attributes:
-        registry: Every subclass by name. Configs and saved models can name these and nothing else.
         support: The targets that it accepts. Real ones are centred and scaled before training, positive
             ones only scaled, and whole numbers left alone.
         roles: The optional entries of a `Batch` that it reads, besides `weight`.
@@ -40,20 +35,16 @@ class Loss(nn.Module):
         head: What constrains a point or quantiles when it serves as a method.
 
     Examples:
-        >>> loss, target = Loss.registry["MSELoss"](), torch.tensor([1.0, 3.0, torch.nan])
+        >>> from torchregress.losses import MSELoss
+        >>> loss, target = MSELoss(), torch.tensor([1.0, 3.0, torch.nan])
         >>> loss(torch.zeros(3), target, mask=target.isfinite(), weights=torch.tensor([3.0, 1.0, 1.0]))
         tensor(3.)
     """
 
-    registry: ClassVar[dict[str, type["Loss"]]] = {}
     support: constraints.Constraint = constraints.real
     roles: frozenset[str] = frozenset()
     log_link: bool = False
     head: Callable[[Tensor], Tensor] | None = None
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        Loss.registry[cls.__name__] = cls
 
     def __init__(self, reduction: str = "mean") -> None:
         super().__init__()

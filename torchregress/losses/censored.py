@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import register
 from torchregress.distributions.location import Gaussian, Tailed
 from torchregress.distributions.survival import LogNormal, Weibull, censored_log_prob
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, Likelihood, Loss, average, least_squares, parts, same_shape
+from torchregress.losses.base import Likelihood, Loss, average, least_squares, parts, same_shape
 from torchregress.losses.quantile import QuantileLoss, shifted_start
 
 __all__ = ["AFTLoss", "CensoredGaussianNLLLoss", "CensoredQuantileLoss", "WeibullAFTLoss"]
@@ -108,6 +110,7 @@ class CensoredLikelihood(CensoredLoss, Likelihood):
         return 2 * d
 
 
+@register
 class CensoredGaussianNLLLoss(CensoredLikelihood):
     """The Tobit likelihood. `y_pred` is (μ, log v), as a pair or one tensor (n, 2d).
 
@@ -129,6 +132,7 @@ class CensoredGaussianNLLLoss(CensoredLikelihood):
         return slopes, torch.cat([intercepts, log_variance])
 
 
+@register
 class AFTLoss(CensoredLikelihood):
     """The log-normal accelerated failure time model: log y ~ N(loc, scale²), for y > 0.
 
@@ -153,6 +157,7 @@ class AFTLoss(CensoredLikelihood):
         return slopes, torch.cat([intercepts, log_variance / 2])
 
 
+@register
 class WeibullAFTLoss(AFTLoss):
     """The Weibull model P(Y > y) = exp(-(y / exp(loc))^(1/scale)), called like `AFTLoss`.
 
@@ -164,6 +169,7 @@ class WeibullAFTLoss(AFTLoss):
     family = Weibull
 
 
+@register
 class CensoredQuantileLoss(CensoredLoss, QuantileLoss):
     """q max(lower - ŷ, 0) + (1 - q) max(ŷ - upper, 0): the least pinball loss that an interval allows.
 

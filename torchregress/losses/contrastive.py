@@ -5,18 +5,21 @@ import math
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import ridge
+from torchregress._utils.registry import register
 from torchregress.distributions.flow import Whitened, Whitening
 from torchregress.distributions.members import MemberLinear, for_members
 from torchregress.distributions.ratio import Reference
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, same_shape
+from torchregress.losses.base import same_shape
 from torchregress.losses.flow import NormalizingFlowLoss
 from torchregress.losses.ratio import Contrast, negatives_by_row, perceptron, pick_first, silenced
-from torchregress.regression import ridge
 
 __all__ = ["ContrastiveFlowLoss"]
 
 
+@register
 class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
     """ℓ = log Σₖ exp(aₖ) - a₀, with a₀ = (log p(s | c⁺) - m) / T and aₖ = log p(s | c⁻ₖ) / T.
 

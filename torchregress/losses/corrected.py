@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.precision import constant
+from torchregress._utils.registry import register
 from torchregress.losses.attenuation import RegressionCalibration, extrapolation, shrunk
-from torchregress.losses.base import Batch, average, least_squares
+from torchregress.losses.base import average, least_squares
 from torchregress.losses.noisy_inputs import FunctionalEIVLoss, Network, require_errors
 from torchregress.losses.point import MSELoss
-from torchregress.precision import constant
 from torchregress.predictions import Prediction
 
 __all__ = ["RegressionCalibrationLoss", "SIMEXLoss"]
 
 
+@register
 class RegressionCalibrationLoss(FunctionalEIVLoss):
     """`FunctionalEIVLoss` at E[X | W] and Cov[X | W], where W are the noisy inputs and X the true ones.
 
@@ -51,6 +54,7 @@ class RegressionCalibrationLoss(FunctionalEIVLoss):
         return x.expand_as(copies), d, covariance, y_noise
 
 
+@register
 class SIMEXLoss(MSELoss):
     """Squared error, which as a method makes one network play all the models of `SIMEX`.
 

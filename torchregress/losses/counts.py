@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import delivered, has_float64, portable
+from torchregress._utils.registry import register
 from torchregress.distributions.counts import Count, NegativeBinomial, ZeroInflatedPoisson
 from torchregress.distributions.family import clip
-from torchregress.errors import InputError
 from torchregress.losses.base import parts, same_shape, spread
 from torchregress.losses.rates import RateLoss
-from torchregress.precision import delivered, has_float64, portable
 
 __all__ = ["NegativeBinomialNLLLoss", "ZeroInflatedPoissonNLLLoss"]
 
@@ -33,6 +34,7 @@ class CountLoss(RateLoss):
         return 2 * d
 
 
+@register
 class NegativeBinomialNLLLoss(CountLoss):
     """-log P(y) for counts with mean μ and variance μ + μ²/θ.
 
@@ -68,6 +70,7 @@ class NegativeBinomialNLLLoss(CountLoss):
         return NegativeBinomial(clip(log_mean), log_theta.clamp(-14, 20))
 
 
+@register
 class ZeroInflatedPoissonNLLLoss(CountLoss):
     """-log P(y) for a count that is 0 with probability π, and otherwise Poisson with rate λ.
 

@@ -7,19 +7,22 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import delivered, origin, portable, portable_module
+from torchregress._utils.registry import register
 from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
 from torchregress.distributions.counts import Poisson
 from torchregress.distributions.family import LOG_LIMIT, Family, clip
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, average, common_dtype, same_shape
+from torchregress.losses.base import average, common_dtype, same_shape
 from torchregress.losses.rates import RateLoss
-from torchregress.precision import delivered, origin, portable, portable_module
 
 __all__ = ["GammaLoss", "InverseGaussianLoss", "PoissonDevianceLoss", "TweedieLoss"]
 
 DISPERSION_ROWS = 20_000
 
 
+@register
 class TweedieLoss(RateLoss):
     """Half the deviance for a variance φ μᵖ: y²⁻ᵖ/((1-p)(2-p)) - y μ¹⁻ᵖ/(1-p) + μ²⁻ᵖ/(2-p).
 
@@ -118,6 +121,7 @@ class TweedieLoss(RateLoss):
         return log_mean.new_tensor([fit.x for fit in fits])
 
 
+@register
 class PoissonDevianceLoss(TweedieLoss):
     """Half the Poisson deviance, λ - y + y log(y/λ). `y_pred` is log λ.
 
@@ -130,6 +134,7 @@ class PoissonDevianceLoss(TweedieLoss):
         super().__init__(1, reduction)
 
 
+@register
 class GammaLoss(TweedieLoss):
     """Half the Gamma deviance, log(μ/y) + y/μ - 1, for y > 0. `y_pred` is log μ.
 
@@ -142,6 +147,7 @@ class GammaLoss(TweedieLoss):
         super().__init__(2, reduction)
 
 
+@register
 class InverseGaussianLoss(TweedieLoss):
     """Half the inverse Gaussian deviance, (y - μ)² / (2 y μ²), for y > 0. `y_pred` is log μ.
 

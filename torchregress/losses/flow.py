@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import register
 from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
 from torchregress.distributions.law import Law
 from torchregress.distributions.members import for_members, one_member
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, Loss, same_shape
+from torchregress.losses.base import Loss, same_shape
 from torchregress.predictions import Prediction
 
 __all__ = ["NormalizingFlowLoss", "create_flow_model"]
@@ -23,6 +25,7 @@ class NetworkLoss(Loss):
         return [one_member(self, index).predict(part) for index, part in enumerate(outputs.split(1))]
 
 
+@register
 class NormalizingFlowLoss(NetworkLoss):
     """ℓ = -log p(y | c), for a context c of shape (n, context_dim) and targets y of shape (n, d).
 

@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import register
 from torchregress.distributions.location import LOG_2PI, Gaussian
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, Likelihood, Loss, average, least_squares, parts, same_shape
+from torchregress.losses.base import Likelihood, Loss, average, least_squares, parts, same_shape
 
 __all__ = ["BetaNLLLoss", "GaussianNLLLoss", "MultivariateGaussianLoss"]
 
 MAX_LOG_VARIANCE = 30.0
 
 
+@register
 class GaussianNLLLoss(Likelihood):
     """½ [log 2π + log v + (y - μ)² / v], with log v clipped to [log min_variance, 30].
 
@@ -56,6 +59,7 @@ class GaussianNLLLoss(Likelihood):
         return slopes, torch.cat([intercepts, variance.log()])
 
 
+@register
 class BetaNLLLoss(GaussianNLLLoss):
     """The Gaussian loss times vᵝ, with no gradient through that factor (Seitzer et al., 2022).
 
@@ -94,6 +98,7 @@ class BetaNLLLoss(GaussianNLLLoss):
         return -self.distribution(outputs).log_prob(batch["y"]).sum(-1)
 
 
+@register
 class MultivariateGaussianLoss(Loss):
     """½ [d log 2π + log det Σ + (y - μ)ᵀ Σ⁻¹ (y - μ)], one value for each row.
 

@@ -7,8 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from torchregress.errors import InputError, unknown
-from torchregress.losses.base import Batch, average, common_dtype, least_squares, positive, same_shape, spread
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.registry import register
+from torchregress.losses.base import average, common_dtype, least_squares, positive, same_shape, spread
 from torchregress.losses.point import PointLoss
 
 __all__ = ["DensityWeightedLoss", "FocalRLoss", "LDSLoss", "PropensityWeightedLoss"]
@@ -87,6 +89,7 @@ class RarityLoss(ReweightedLoss):
         return self.weight(target) * super().penalty(y_pred, target)
 
 
+@register
 class DensityWeightedLoss(RarityLoss):
     """The base loss, weighted by the inverse of a Gaussian kernel density estimate of the targets.
 
@@ -123,6 +126,7 @@ class DensityWeightedLoss(RarityLoss):
         return super().start(batch)
 
 
+@register
 class LDSLoss(RarityLoss):
     """Label distribution smoothing (Yang et al., 2021): weights from a smoothed histogram of the targets.
 
@@ -162,6 +166,7 @@ class LDSLoss(RarityLoss):
         return super().start(batch)
 
 
+@register
 class FocalRLoss(ReweightedLoss):
     """sigmoid(β |r|)^γ times the base loss, which stresses rows with large errors (Yang et al., 2021).
 
@@ -182,6 +187,7 @@ class FocalRLoss(ReweightedLoss):
         return (self.beta * (target - y_pred).abs()).sigmoid() ** self.gamma * super().penalty(y_pred, target)
 
 
+@register
 class PropensityWeightedLoss(ReweightedLoss):
     """The base loss times o/p, where p is the chance that a target is seen and o whether it was.
 

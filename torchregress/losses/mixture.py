@@ -6,17 +6,19 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.linalg import PrecisionFactor, invert, log_det, ridge, transform
+from torchregress._utils.registry import register
 from torchregress.distributions.mixture import GaussianMixture, mixture_log_prob
-from torchregress.ellipsoids import PrecisionFactor, invert, log_det, transform
-from torchregress.errors import InputError, unknown
-from torchregress.losses.base import Batch, Loss, same_shape
-from torchregress.regression import ridge
+from torchregress.losses.base import Loss, same_shape
 
 __all__ = ["AnchoredMixtureLoss", "MDNLoss", "MixtureDensityLoss"]
 
 Parameters = tuple[Tensor, Tensor, Tensor]
 
 
+@register
 class MixtureDensityLoss(Loss):
     """-log Σₖ softmax(logits)ₖ N(y; μₖ, Σₖ) (Bishop, 1994), one value for each row.
 
@@ -121,6 +123,7 @@ class MixtureDensityLoss(Loss):
 MDNLoss = MixtureDensityLoss
 
 
+@register
 class AnchoredMixtureLoss(Loss):
     """The negative log-likelihood of y = m(x) + A diag(exp s(x)) u, where u is a Gaussian mixture given x.
 

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import HALF, promoted
+from torchregress._utils.registry import register
 from torchregress.distributions.location import Gaussian
-from torchregress.errors import InputError
 from torchregress.losses.attenuation import RegressionCalibration, Sigma, dense, noise
-from torchregress.losses.base import Batch, Likelihood, average, least_squares, positive, same_shape
+from torchregress.losses.base import Likelihood, average, least_squares, positive, same_shape
 from torchregress.losses.gaussian import MAX_LOG_VARIANCE, joint_nll
-from torchregress.precision import HALF, promoted
 
 __all__ = ["FunctionalEIVLoss", "OrthogonalDistanceRegressionLoss", "StructuralEIVLoss"]
 
@@ -191,6 +193,7 @@ class NoisyInputLoss(Likelihood):
         return Gaussian(outputs[..., :d], outputs[..., d : 2 * d])
 
 
+@register
 class FunctionalEIVLoss(NoisyInputLoss):
     """-log N(y; f(x), J Σx Jᵀ + Σy), with J = ∂f/∂x. See `NoisyInputLoss` for the call and the sigmas.
 
@@ -215,6 +218,7 @@ class FunctionalEIVLoss(NoisyInputLoss):
         return self.pack(mean, covariance, joint_nll(batch["y"] - mean, covariance) if "y" in batch else None)
 
 
+@register
 class StructuralEIVLoss(FunctionalEIVLoss):
     """`FunctionalEIVLoss` for correlated errors: the covariance is J Σx Jᵀ + Σy - J Σxyᵀ - Σxy Jᵀ.
 
@@ -266,6 +270,7 @@ class StructuralEIVLoss(FunctionalEIVLoss):
         return independent - shared - shared.mT
 
 
+@register
 class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
     """The least (x - ξ)ᵀ Σx⁻¹ (x - ξ) + (y - f(ξ))ᵀ Σy⁻¹ (y - f(ξ)) over the true input ξ.
 

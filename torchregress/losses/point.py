@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from torchregress.losses.base import Batch, Loss, common_dtype, same_shape
+from torchregress._utils.batches import Batch
+from torchregress._utils.registry import register
+from torchregress.losses.base import Loss, common_dtype, same_shape
 from torchregress.predictions import Point, Prediction
 
 __all__ = ["MAELoss", "MSELoss"]
@@ -33,6 +35,7 @@ class PointLoss(Loss):
         return Point(outputs.mean(0), self.typical_error)
 
 
+@register
 class MSELoss(PointLoss):
     """(y - ŷ)², whose minimum is the mean.
 
@@ -45,6 +48,7 @@ class MSELoss(PointLoss):
         return nn.functional.mse_loss(*common_dtype(y_pred, target), reduction="none")
 
 
+@register
 class MAELoss(PointLoss):
     """|y - ŷ|, whose minimum is the median.
 

@@ -6,10 +6,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, least_squares
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import constant
+from torchregress._utils.registry import register
+from torchregress.losses.base import least_squares
 from torchregress.losses.point import PointLoss
-from torchregress.precision import constant
 from torchregress.predictions import Prediction, Quantiles
 
 __all__ = [
@@ -47,6 +49,7 @@ def shifted_start(batch: Batch, levels: Sequence[float]) -> tuple[Tensor, Tensor
     return slopes.repeat(1, len(levels)), (intercepts + shifts).flatten()
 
 
+@register
 class QuantileLoss(PointLoss):
     """The pinball loss max(q r, (q - 1) r) of r = y - ŷ, whose minimum is the quantile q.
 
@@ -66,6 +69,7 @@ class QuantileLoss(PointLoss):
         return shifted_start(batch, [self.level])
 
 
+@register
 class ExpectileLoss(QuantileLoss):
     """2 r² times τ where r ≥ 0, and times 1 - τ elsewhere. At τ = ½ it is the squared error.
 
@@ -81,6 +85,7 @@ class ExpectileLoss(QuantileLoss):
         return asymmetric_square(target - y_pred, self.level)
 
 
+@register
 class MultiQuantileLoss(PointLoss):
     """The mean pinball loss over Q ascending levels.
 
@@ -138,6 +143,7 @@ class MultiQuantileLoss(PointLoss):
         )
 
 
+@register
 class MultiExpectileLoss(MultiQuantileLoss):
     """The mean expectile loss over Q ascending levels, with the shapes of `MultiQuantileLoss`.
 
@@ -152,6 +158,7 @@ class MultiExpectileLoss(MultiQuantileLoss):
         super().__init__(expectiles, reduction)
 
 
+@register
 class QuantileCrossoverLoss(MultiQuantileLoss):
     """base_loss × the mean pinball loss + crossover_penalty × Σᵢ max(ŷᵢ - ŷᵢ₊₁, 0).
 
@@ -179,6 +186,7 @@ class QuantileCrossoverLoss(MultiQuantileLoss):
         return self.base_loss * super().penalty(y_pred, target) + self.crossover_penalty * crossing
 
 
+@register
 class ExpectileCrossoverLoss(QuantileCrossoverLoss):
     """`QuantileCrossoverLoss` with the expectile loss in place of the pinball loss.
 

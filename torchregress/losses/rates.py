@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-from torchregress.losses.base import Batch, Likelihood, average, least_squares
+from torchregress._utils.batches import Batch
+from torchregress.losses.base import Likelihood, average, least_squares
 
 
 class RateLoss(Likelihood):

@@ -6,12 +6,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.registry import register
 from torchregress.distributions.flow import Whitening
 from torchregress.distributions.law import Law
 from torchregress.distributions.members import for_members
 from torchregress.distributions.ratio import RatioLaw, Reference
-from torchregress.errors import InputError, unknown
-from torchregress.losses.base import Batch, same_shape
+from torchregress.losses.base import same_shape
 from torchregress.losses.flow import NetworkLoss
 
 __all__ = ["NeuralRatioLoss", "build_ratio_classifier", "neural_ratio_logits"]
@@ -100,6 +102,7 @@ class Contrast(NetworkLoss):
             )
 
 
+@register
 class NeuralRatioLoss(Contrast):
     """Classify pairs (θ, x) that were simulated together against pairs that were not.
 

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import register
 from torchregress.distributions.location import StudentT
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, Likelihood, average, common_dtype, parts, positive
+from torchregress.losses.base import Likelihood, average, common_dtype, parts, positive
 from torchregress.losses.point import PointLoss
 from torchregress.losses.trimmed import robust_start, without_levers
 
@@ -45,6 +47,7 @@ class RobustLoss(PointLoss):
         return super().objective(outputs / self.residual_scale, {"y": batch["y"] / self.residual_scale})
 
 
+@register
 class WeightedHuberLoss(RobustLoss):
     """r²/2 where |r| ≤ δ, and δ (|r| - δ/2) beyond. It is convex, so points of high leverage can still win.
 
@@ -61,6 +64,7 @@ class WeightedHuberLoss(RobustLoss):
         return nn.functional.huber_loss(*common_dtype(y_pred, target), reduction="none", delta=self.delta)
 
 
+@register
 class CauchyLoss(RobustLoss):
     """log(1 + r²/c²), whose influence is 2r / (c² + r²).
 
@@ -77,6 +81,7 @@ class CauchyLoss(RobustLoss):
         return ((target - y_pred) / self.c).square().log1p()
 
 
+@register
 class TukeyBiweightLoss(RobustLoss):
     """(c²/6) [1 - (1 - r²/c²)³] where |r| ≤ c. Beyond c it is flat, so it needs a good start.
 
@@ -94,6 +99,7 @@ class TukeyBiweightLoss(RobustLoss):
         return self.c**2 / 6 * (1 - inside**3)
 
 
+@register
 class BarronLoss(RobustLoss):
     """(b/α) [(x²/b + 1)^(α/2) - 1], with x = r / scale and b = |α - 2| (Barron, 2019).
 
@@ -117,6 +123,7 @@ class BarronLoss(RobustLoss):
         return barron(square, self.alpha) if self.alpha else (square / 2).log1p()
 
 
+@register
 class AdaptiveRobustLoss(RobustLoss):
     """Barron's loss as a likelihood, ρ(r/c; α) + log c + log Z(α), which learns α in (0, 2) and c.
 
@@ -176,6 +183,7 @@ class AdaptiveRobustLoss(RobustLoss):
         return slopes, intercepts
 
 
+@register
 class StudentTLoss(Likelihood):
     """-log p(y) under Student's t: a law with heavy tails, whose scale can change from row to row.
 

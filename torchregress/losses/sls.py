@@ -6,8 +6,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from torchregress.ellipsoids import chi2_quantile, log_det
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import chi2_quantile, log_det
+from torchregress._utils.precision import full_precision, origin, portable, portable_module
+from torchregress._utils.registry import register
 from torchregress.frontiers import (
     Components,
     Frontier,
@@ -17,13 +19,13 @@ from torchregress.frontiers import (
     VolumePreservingFlow,
 )
 from torchregress.losses.base import Loss, same_shape
-from torchregress.precision import full_precision, origin, portable, portable_module
 from torchregress.regions.delivered import on_device
 from torchregress.regions.union import Union
 
 __all__ = ["MahalanobisFrontier", "QuantileNetwork", "SLSLoss", "UnionFrontier", "VolumePreservingFlow"]
 
 
+@register
 class SLSLoss(Loss):
     """Learns the smallest region {y : G(y | x) ≤ t(x)} that holds a share τ of the targets at each x.
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from torchregress.losses.base import Batch
+from torchregress._utils.batches import Batch
+from torchregress._utils.linalg import ridge
 from torchregress.losses.point import robust_scale
-from torchregress.regression import ridge
 
 SEARCH_ROWS = 1500
 CUTOFF = 2.5

@@ -6,10 +6,10 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from torchregress.errors import InputError, unknown
+from torchregress._utils.errors import InputError, unknown
 from torchregress.methods import ranks
 from torchregress.methods.options import lightning_options
-from torchregress.spec import Spec
+from torchregress.model.config import Spec
 
 _ACCELERATORS = ("cpu", "gpu", "cuda", "auto")
 

@@ -13,11 +13,11 @@ from torchregress.data import RegressionDataModule
 from torchregress.methods import ranks
 from torchregress.methods.devices import placement, shared
 from torchregress.methods.network import fit_network
+from torchregress.methods.sls import fit_window
 from torchregress.methods.training import Stages, Train
-from torchregress.methods.window import fit_window
 from torchregress.model import Model
 from torchregress.model.calibrated import single_precision
-from torchregress.spec import Spec
+from torchregress.model.config import Spec
 from torchregress.tables import Rows
 
 _TURN = RLock()

@@ -10,9 +10,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor, nn
 
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch, Loss
-from torchregress.precision import autocast_devices, full_precision, promoted
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import autocast_devices, full_precision, promoted
+from torchregress.losses.base import Loss
 
 ADAMW = partial(torch.optim.AdamW, lr=5e-3, fused=True)
 MAX_GRADIENT_NORM = 1.0
@@ -112,7 +113,9 @@ class RegressionModule(LightningModule):
         """The loss's "objective" or "criterion" for each member and row, times the row's share."""
         network = self._network()
         with full_precision():
-            return getattr(self.loss, kind)(self.loss.outputs(network, batch), batch) * batch["share"].T
+            return (
+                getattr(self.loss, kind)(self.loss.outputs(network, batch), batch) * batch["member_weight"].T
+            )
 
     def configure_gradient_clipping(
         self,
@@ -205,7 +208,7 @@ class RegressionModule(LightningModule):
 
 
 def _has_members(batch: Batch | Sequence[Tensor]) -> bool:
-    return isinstance(batch, Mapping) and "share" in batch
+    return isinstance(batch, Mapping) and "member_weight" in batch
 
 
 def one_cycle(progress: float) -> float:

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchregress._utils.batches import Batch, subsample, take
 from torchregress.backbones import Linear
 from torchregress.data import RegressionDataModule
-from torchregress.data.batches import Batches, Epochs, capped, take
-from torchregress.losses.base import Batch
+from torchregress.data.batches import Batches, Epochs
 from torchregress.methods.module import RegressionModule
 from torchregress.methods.soap import SOAP
 from torchregress.methods.start import choose_components, component_counts, fit_start
 from torchregress.methods.stopping import BestWeights, surely_lower
 from torchregress.methods.training import Train
 from torchregress.model import Model, build
-from torchregress.spec import Spec
+from torchregress.model.config import Spec
 
 _START_ROWS = 4000
 _TRIAL_ROWS, _TRIAL_STEPS = 30_000, 500
@@ -56,19 +56,19 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
             facts["validation_loss"] = best.losses.mean().item()
             facts["best_epoch"] = int(best.best_epoch.max()) + 1
     _bound(model, batches)
-    seen = capped(data.seen, max(_START_ROWS, _FINISH_OUTPUTS // model.backbone.intercepts.numel()))
+    seen = subsample(data.seen, max(_START_ROWS, _FINISH_OUTPUTS // model.backbone.intercepts.numel()))
     model.loss.finish(model.outputs(seen), seen)
     return model, facts
 
 
 def _bound(model: Model, batches: Epochs) -> None:
     """Only locations may pass their training range, and one that is a logarithm may at most double."""
-    widest, units = torch.zeros_like(model.backbone.gain), model.units
+    widest, scaler = torch.zeros_like(model.backbone.gain), model.scaler
     locations = model.loss.n_locations(len(model.targets))
-    each = (math.log(2) / units.spread).where(units.knee.isfinite(), math.inf)
+    each = (math.log(2) / scaler.spread).where(scaler.knee.isfinite(), math.inf)
     widest[:locations] = math.log(2) if model.loss.log_link else each.repeat(locations // len(each))
     batches = batches.to(model.device)
-    model.backbone.bound(((batch["x"], batch["share"].T > 0) for batch in batches), widest)
+    model.backbone.bound(((batch["x"], batch["member_weight"].T > 0) for batch in batches), widest)
 
 
 def _choose(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -> Spec:
@@ -76,7 +76,7 @@ def _choose(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) 
     method, backbone = dict(spec["method"]), spec["backbone"]
     choose_k = "K" in method and method["K"] is None
     if choose_k:
-        method["K"] = choose_components(capped(data.seen, _START_ROWS))
+        method["K"] = choose_components(subsample(data.seen, _START_ROWS))
     chosen, nonlinear = _trial(spec | {"method": method}, data, train, plan)
     if choose_k and nonlinear:
         # A linear model's residuals say little of the shapes that a network will find.
@@ -100,7 +100,7 @@ def _trial(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -
     backbone = spec["backbone"] | {key: [choice[key] for choice in grid] for key in open_}
     spec = spec | {"backbone": backbone, "method": spec["method"] | {"members": len(grid)}}
     batches = Batches(
-        capped(training, _TRIAL_ROWS), spec["trainer"]["batch_size"] or plan.batch_size, spec["seed"]
+        subsample(training, _TRIAL_ROWS), spec["trainer"]["batch_size"] or plan.batch_size, spec["seed"]
     )
     epochs = math.ceil(min(plan.steps, _TRIAL_STEPS) / len(batches))
     best = _train("trial", _started(spec, data, training), batches, epochs, validation, train)
@@ -110,19 +110,19 @@ def _trial(spec: Spec, data: RegressionDataModule, train: Train, plan: Budget) -
 
 
 def _first_member(rows: Batch) -> Batch:
-    share = rows["share"][:, :1]
-    rows = take(rows | {"share": share}, share[:, 0] > 0)
-    return rows | {"share": rows["share"] / rows["share"].mean()}
+    share = rows["member_weight"][:, :1]
+    rows = take(rows | {"member_weight": share}, share[:, 0] > 0)
+    return rows | {"member_weight": rows["member_weight"] / rows["member_weight"].mean()}
 
 
 def _started(spec: Spec, data: RegressionDataModule, rows: Batch) -> Model:
     model = build(spec)
-    model.units.load_state_dict(data.units.state_dict())
+    model.scaler.load_state_dict(data.scaler.state_dict())
     if model.masses is not None and data.masses is not None:
         model.masses.load_state_dict(data.masses.state_dict())
     exact = isinstance(model.backbone, Linear)
     limit = max(_START_ROWS, 50_000 // len(model.backbone.gain))
-    rows = model.loss.screen(rows if exact else capped(rows, limit))
+    rows = model.loss.screen(rows if exact else subsample(rows, limit))
     fit_start(model.backbone, model.loss, rows, model.loss.start(rows), exact)
     return model
 

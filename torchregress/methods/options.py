@@ -5,8 +5,8 @@ from numbers import Real
 
 from lightning.pytorch import Trainer
 
-from torchregress.errors import InputError, require_known
-from torchregress.spec import Spec, defaults, names_class
+from torchregress._utils.errors import InputError, require_known
+from torchregress.model.config import Spec, defaults, names_class
 
 _REFUSED = {
     "Each stage validates on all of its rows after every epoch. See trainer.validation_fraction": (

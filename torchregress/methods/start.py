@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchregress.backbones.base import Backbone, linear_outputs
+from torchregress._utils.batches import Batch
+from torchregress._utils.linalg import ridge
+from torchregress.backbones import Backbone, linear_outputs
 from torchregress.distributions.mixture import mixture_log_prob
 from torchregress.losses import Loss
-from torchregress.losses.base import Batch
 from torchregress.losses.mixture import fit_mixture, whitened_residuals
 from torchregress.methods.stopping import surely_lower
-from torchregress.regression import ridge
 
 
 def component_counts(n: int, d: int, *, rows_each: int) -> list[int]:
@@ -51,7 +51,7 @@ def fit_start(
     members = backbone.members
     dtype = torch.float64 if exact else torch.float32
     batch = {name: value.to(dtype) for name, value in batch.items()}
-    x, share, loss = batch["x"], batch["share"].T, loss.to(dtype)
+    x, share, loss = batch["x"], batch["member_weight"].T, loss.to(dtype)
     slopes, intercepts = first[0].to(dtype)[None], first[1].to(dtype)[None, None]
     locations = slopes.shape[-1]
 

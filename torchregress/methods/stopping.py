@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from torchregress.losses.base import Batch
+from torchregress._utils.batches import Batch
 from torchregress.methods.module import RegressionModule
 
 

@@ -15,11 +15,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
-from torchregress.data.batches import Epochs, Feed
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
+from torchregress.data.batches import Epochs, ShardedLoader
 from torchregress.methods.devices import placement
 from torchregress.methods.options import lightning_options
-from torchregress.spec import Spec
+from torchregress.model.config import Spec
 
 Train = Callable[[str, LightningModule, Epochs, int, list[Callback]], None]
 """Runs one named stage of a fit for a number of epochs."""
@@ -97,7 +97,7 @@ class Stages:
         self, trainer: Trainer, module: LightningModule, batches: Epochs, skip: int = 0, **options: Any
     ) -> None:
         device = trainer.strategy.root_device
-        feed = Feed(batches.to(device), trainer.global_rank, trainer.world_size, skip)
+        feed = ShardedLoader(batches.to(device), trainer.global_rank, trainer.world_size, skip)
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _interruptible():
             try:
                 trainer.fit(module, feed, **options)

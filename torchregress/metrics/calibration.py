@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import on_any_device
 from torchregress.calibration import jumps
 from torchregress.distributions.adapter import Adapted
 from torchregress.distributions.law import Law
-from torchregress.errors import InputError
 from torchregress.metrics.inputs import Forecast, as_distribution, as_draws, columns, matched, shaped_for
-from torchregress.precision import on_any_device
 
 LEVELS = torch.arange(1, 100, dtype=torch.float64) / 100
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import on_any_device, portable
 from torchregress.metrics.inputs import as_point, check_level, columns, matched
-from torchregress.precision import on_any_device, portable
 from torchregress.predictions import Point, Quantiles
 
 FREQUENCIES = ("common", "medium", "rare")

@@ -8,10 +8,10 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
-from torchregress.levels import conformal_rank
+from torchregress._utils.conformal import conformal_rank
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import on_any_device, portable
 from torchregress.metrics.inputs import Intervals, Reduction, as_bounds, check_level, columns, matched, reduce
-from torchregress.precision import on_any_device, portable
 from torchregress.regions import Box, Region
 
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.precision import converted, portable
 from torchregress.distributions.adapter import as_law
 from torchregress.distributions.law import Law
 from torchregress.distributions.transformed import Scalar
-from torchregress.errors import InputError, unknown
-from torchregress.precision import converted, portable
 from torchregress.predictions import Point, Quantiles, as_columns
 from torchregress.regions.base import Region
 

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from torchmetrics import MeanSquaredError, Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from torchregress.errors import InputError
-from torchregress.metrics import calibration, conditional, coverage, scores
-from torchregress.metrics.inputs import as_point, check_level, columns, matched
-from torchregress.precision import (
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import (
     CPU,
     Conversion,
     delivered,
@@ -20,6 +18,8 @@ from torchregress.precision import (
     keeping_float64,
     portable,
 )
+from torchregress.metrics import calibration, conditional, coverage, scores
+from torchregress.metrics.inputs import as_point, check_level, columns, matched
 
 
 class Float64Metric(Metric):

@@ -10,8 +10,8 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
-from torchregress.posteriors.priors import on_cpu
+from torchregress._utils.errors import InputError
+from torchregress.distributions.priors import on_cpu
 
 LEAST_EXPECTED = 5
 """The count that each bin must expect, for Pearson's statistic to follow χ²."""

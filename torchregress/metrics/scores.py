@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
+from torchregress._utils.errors import InputError
+from torchregress._utils.precision import on_any_device
 from torchregress.distributions import Ensemble, Transformed
 from torchregress.distributions.location import Gaussian, Tailed
 from torchregress.distributions.survival import censored_log_prob
 from torchregress.distributions.transformed import Scalar
-from torchregress.errors import InputError
 from torchregress.metrics.calibration import cdf_below, cdf_up_to
 from torchregress.metrics.inputs import (
     Forecast,
@@ -31,7 +32,6 @@ from torchregress.metrics.inputs import (
     reduce,
     shaped_for,
 )
-from torchregress.precision import on_any_device
 from torchregress.predictions import Quantiles
 
 
@@ -194,7 +194,7 @@ def _log_mass(law: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
     if isinstance(law, Scalar):
         return _log_mass(law.law, lower, upper)
     if isinstance(law, Transformed) and not law.has_point_masses:
-        return _log_mass(law.base, law.units.encode(lower), law.units.encode(upper))
+        return _log_mass(law.base, law.scaler.encode(lower), law.scaler.encode(upper))
     if isinstance(law, Ensemble) and isinstance(law.members, Tailed):
         ends = (end.to(law.outputs).expand(law.members.batch_shape) for end in (lower, upper))
         return censored_log_prob(law.members, *ends).logsumexp(0) - math.log(len(law.outputs))

@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchregress import quasi
-from torchregress.anchored import WindowLoss
+from torchregress._utils import sampling
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import registered
 from torchregress.calibration import Calibrator, EllipsoidConformal, JointBox
-from torchregress.calibration.band import Band
+from torchregress.calibration.boxes import BoxCalibrator
 from torchregress.distributions import GaussianMixture, Law
 from torchregress.distributions.mixed import Dequantised, WithPointMasses
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch
 from torchregress.model.checks import check_calibration_rows, check_targets, require_groups
+from torchregress.model.config import Spec, check_coverage
 from torchregress.model.fingerprints import require_unseen
 from torchregress.model.heads import declared_range
 from torchregress.model.parts import box_levels, construct, has_law, region_config
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor
+from torchregress.model.sls import WindowLoss
 from torchregress.model.targets import limits, within
 from torchregress.regions import Region, Union
-from torchregress.regions.closed import closed
-from torchregress.regions.collapsed import Collapsed
-from torchregress.spec import Spec, check_coverage
+from torchregress.regions.wrappers import Collapsed, closed
 from torchregress.tables import Rows
 
 
@@ -46,10 +46,10 @@ class Model(Predictor):
         alpha = 1 - spec["coverage"]
         self.window: WindowLoss | None = None
         if region["name"] == "SLSConformal":
-            self.window = WindowLoss(len(self.targets), method["K"], spec["coverage"], self.units)
+            self.window = WindowLoss(len(self.targets), method["K"], spec["coverage"], self.scaler)
         known = {"alpha": alpha, "sls_loss": self.window}
-        self.region_calibrator = construct("calibration", Calibrator.registry, region, known)
-        self.joint_box = None if isinstance(self.region_calibrator, Band) else JointBox(alpha)
+        self.region_calibrator = construct("calibration", registered(Calibrator), region, known)
+        self.joint_box = None if isinstance(self.region_calibrator, BoxCalibrator) else JointBox(alpha)
 
     @property
     def box_calibrator(self) -> Calibrator:
@@ -131,7 +131,7 @@ class Model(Predictor):
             raise InputError(
                 "This model has no calibration, so no regions. Calibrate it on held-out rows first."
             )
-        return closed(self._region(self.region_calibrator, rows, shift_weights), self.units.range)
+        return closed(self._region(self.region_calibrator, rows, shift_weights), self.scaler.range)
 
     def interval(self, rows: Rows, shift_weights: Any = None) -> tuple[Tensor, Tensor]:
         """The corners, each (n, d), of a box with joint coverage. Without calibration, the model's own."""
@@ -164,11 +164,11 @@ class Model(Predictor):
         if self.masses is not None:
             return Collapsed(region, self.masses, len(rows))
         if self._scores_in_training_units(calibrator):
-            return cast(Union, region).in_units(self.units)
+            return cast(Union, region).in_units(self.scaler)
         return region
 
     def _tidied(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        lower, upper = map(self._within_reach, self.units.range.close(lower, upper))
+        lower, upper = map(self._within_reach, self.scaler.range.close(lower, upper))
         return within(self.limits, lower, upper) if self.limits else (lower, upper)
 
     def _correct_law(self, rows: Rows) -> Rows:
@@ -179,10 +179,10 @@ class Model(Predictor):
         law = self.loss.predict(self.outputs(self.inputs(rows[spent])))
         y = torch.tensor(rows[spent].y, device=self.device)
         if self.masses is None:
-            self.recalibration.fit(law, self.units.encode(y))
+            self.recalibration.fit(law, self.scaler.encode(y))
         else:
-            mixed = WithPointMasses(cast(Law, law), self.units, self.masses)
-            level = quasi.uniform(*y.shape).to(y)
+            mixed = WithPointMasses(cast(Law, law), self.scaler, self.masses)
+            level = sampling.uniform(*y.shape).to(y)
             self.recalibration.fit(law, mixed.impute(y.clamp(mixed.low, mixed.high), level))
         return rows[kept]
 
@@ -190,7 +190,7 @@ class Model(Predictor):
         batch = self.inputs(rows)
         y = torch.tensor(rows.y, device=self.device)
         given = self._row_facts(rows, batch) | shift
-        y = self.units.range.stand_in(y)
+        y = self.scaler.range.stand_in(y)
         if "lower" in rows.extras:
             lower, upper = (y.new_tensor(rows.extras[end]) for end in ("lower", "upper"))
             given |= {"lower": y.where(lower == upper, lower), "upper": y.where(lower == upper, upper)}
@@ -198,21 +198,23 @@ class Model(Predictor):
             self.masses.admit(y, torch.stack(declared_range(self.spec["constraint"], y.shape[1])))
         for calibrator in filter(None, (self.joint_box, self.region_calibrator)):
             calibrator.alpha = 1 - coverage
-            target = self.units.encode(y).to(batch["x"]) if self._scores_in_training_units(calibrator) else y
+            target = self.scaler.encode(y).to(batch["x"]) if self._scores_in_training_units(calibrator) else y
             if self.masses is not None:
-                target = Collapsed.stand_in(self.masses, y, isinstance(calibrator, Band))
+                target = Collapsed.stand_in(self.masses, y, isinstance(calibrator, BoxCalibrator))
             calibrator.calibrate(self._basis(calibrator, batch), target, **given)
 
     def _scores_in_training_units(self, calibrator: Calibrator) -> bool:
         """Ellipsoids stay inside a declared range only if they are drawn before the map into it."""
         if isinstance(calibrator, EllipsoidConformal):
-            return bool(self.units.range.opened) and self.masses is None
+            return bool(self.scaler.range.opened) and self.masses is None
         return self.window is not None and calibrator is self.region_calibrator
 
     def _basis(self, calibrator: Calibrator, batch: Batch) -> Any:
         """What a calibrator takes as its prediction."""
         if self.masses is not None:
-            return self._prediction(batch, partial(Dequantised, bounded=isinstance(calibrator, Band)))
+            return self._prediction(
+                batch, partial(Dequantised, bounded=isinstance(calibrator, BoxCalibrator))
+            )
         if not self._scores_in_training_units(calibrator):
             return self._prediction(batch)
         if self.window is None:

@@ -4,14 +4,15 @@ import numpy as np
 import torch
 from torch.distributions import constraints
 
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.registry import registered
 from torchregress.calibration import Calibrator, rows_needed
-from torchregress.calibration.band import Band
-from torchregress.errors import InputError, unknown
+from torchregress.calibration.boxes import BoxCalibrator
 from torchregress.losses import Loss, MultiQuantileLoss, SIMEXLoss
+from torchregress.model.config import Spec, choices, compose
 from torchregress.model.encoding import roles
 from torchregress.model.heads import declared_range
 from torchregress.model.parts import has_law, region_config
-from torchregress.spec import Spec, choices, compose
 from torchregress.tables import Rows
 
 ROWS_TO_RECALIBRATE = 20
@@ -55,7 +56,7 @@ def check_roles(spec: Spec, loss: Loss, rows: Rows) -> None:
 def methods_reading(wanted: set[str]) -> list[str]:
     """The names of the methods that read all of these roles."""
     losses = {name: compose({"method": name})["method"]["loss"] for name in choices("method")}
-    return [name for name, loss in losses.items() if wanted <= Loss.registry[loss].roles]
+    return [name for name, loss in losses.items() if wanted <= registered(Loss)[loss].roles]
 
 
 def check_targets(spec: Spec, loss: Loss, rows: Rows) -> None:
@@ -166,9 +167,9 @@ def _check_backbone(spec: Spec, loss: Loss, d: int) -> None:
 
 
 def _check_calibrator(spec: Spec, loss: Loss, rows: Rows) -> None:
-    if (name := region_config(spec)["name"]) not in Calibrator.registry:
-        raise unknown("calibration", name, Calibrator.registry)
-    box = issubclass(Calibrator.registry[name], Band)
+    if (name := region_config(spec)["name"]) not in registered(Calibrator):
+        raise unknown("calibration", name, registered(Calibrator))
+    box = issubclass(registered(Calibrator)[name], BoxCalibrator)
     law = has_law(loss)
     faults = {
         "is not trained for SLS regions, as method=sls is": name == "SLSConformal"

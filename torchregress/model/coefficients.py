@@ -6,9 +6,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchregress._utils.errors import InputError
 from torchregress.backbones import Backbone, Linear
 from torchregress.distributions import Law
-from torchregress.errors import InputError
 from torchregress.losses import Likelihood, Loss
 from torchregress.tables import Encoder
 

@@ -5,16 +5,16 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from torchregress._utils.batches import Batch
+from torchregress.distributions.point_masses import PointMasses, find_point_masses
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.losses import Loss
-from torchregress.losses.base import Batch
+from torchregress.model.config import Spec
 from torchregress.model.fingerprints import fingerprints
 from torchregress.model.heads import declared_range
 from torchregress.model.parts import has_law
 from torchregress.model.targets import ROWS_FOR_LIMITS, limits
-from torchregress.point_masses import PointMasses, find_point_masses
-from torchregress.spec import Spec
 from torchregress.tables import Encoder, Rows
-from torchregress.units import Units
 
 _ROWS_FOR_SHAPE = 5000
 
@@ -37,10 +37,12 @@ def describe(rows: Rows, encoder: Encoder) -> Spec:
     return kept | {"fingerprints": fingerprints(rows, encoder)}
 
 
-def fit_units(spec: Spec, loss: Loss, encoder: Encoder, rows: Rows) -> tuple[Units, PointMasses | None]:
+def fit_scaler(
+    spec: Spec, loss: Loss, encoder: Encoder, rows: Rows
+) -> tuple[TargetScaler, PointMasses | None]:
     """The map to training units and the targets' point masses, if any, fitted to the training rows."""
     y = torch.tensor(rows.y)
-    units = Units(y.shape[1])
+    scaler = TargetScaler(y.shape[1])
     values = _point_masses(spec, rows)
     tied = torch.stack([torch.isin(column, own) for column, own in zip(y.T, values, strict=True)], 1)
     low, high = declared_range(spec["constraint"], y.shape[1])
@@ -57,11 +59,11 @@ def fit_units(spec: Spec, loss: Loss, encoder: Encoder, rows: Rows) -> tuple[Uni
         some = some[tied.all(1)[some].argsort(stable=True)][:_ROWS_FOR_SHAPE]
         x = torch.from_numpy(encoder.transform(rows.features.iloc[some.numpy()]))
         if bounded:
-            units.range.fit(low, high, x, y[some], opened=has_law(loss))
+            scaler.range.fit(low, high, x, y[some], opened=has_law(loss))
         if bend:
-            units.fit_knees(x, y.masked_fill(tied, torch.nan)[some])
-    units.fit(y, loss.support)
-    return units, PointMasses.fit(y, values, units) if tied.any() else None
+            scaler.fit_transforms(x, y.masked_fill(tied, torch.nan)[some])
+    scaler.fit(y, loss.support)
+    return scaler, PointMasses.fit(y, values, scaler) if tied.any() else None
 
 
 def _point_masses(spec: Spec, rows: Rows) -> list[Tensor]:
@@ -78,7 +80,7 @@ def _point_masses(spec: Spec, rows: Rows) -> list[Tensor]:
     return [find_point_masses(column, blocks) for column in y.T]
 
 
-def encode(rows: Rows, encoder: Encoder, units: Units, masses: PointMasses | None = None) -> Batch:
+def encode(rows: Rows, encoder: Encoder, scaler: TargetScaler, masses: PointMasses | None = None) -> Batch:
     """Rows in training units, as float32.
 
     A target on a point mass gets a random latent value from its interval. `lower` and `upper` give the
@@ -90,17 +92,17 @@ def encode(rows: Rows, encoder: Encoder, units: Units, masses: PointMasses | Non
         batch["x_error"] = torch.tensor(encoder.transform_error(rows.features, rows.x_error))
     if rows.y is not None:
         batch["y"] = torch.tensor(rows.y)
-    batch |= {name: units.encode(batch[name]) for name in batch.keys() & {"y", "lower", "upper"}}
+    batch |= {name: scaler.encode(batch[name]) for name in batch.keys() & {"y", "lower", "upper"}}
     if masses is not None and rows.y is not None:
-        batch |= _latent(torch.tensor(rows.y), units, masses)
+        batch |= _latent(torch.tensor(rows.y), scaler, masses)
     if "y_error" in batch:
-        batch["y_error"] = batch["y_error"] / units.spread.cpu()
+        batch["y_error"] = batch["y_error"] / scaler.spread.cpu()
     return {name: value.float() for name, value in batch.items()}
 
 
-def _latent(y: Tensor, units: Units, masses: PointMasses) -> Batch:
+def _latent(y: Tensor, scaler: TargetScaler, masses: PointMasses) -> Batch:
     # The rows of a streamed file may pass the ends that its sample showed.
     y = y.clamp(*masses.ends)
     level = torch.rand(y.shape, generator=torch.Generator().manual_seed(0), dtype=y.dtype)
-    lower, upper = masses.interval(y, units)
-    return {"y": masses.dequantise(y, level, units)[0], "lower": lower, "upper": upper}
+    lower, upper = masses.interval(y, scaler)
+    return {"y": masses.dequantise(y, level, scaler)[0], "lower": lower, "upper": upper}

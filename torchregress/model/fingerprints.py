@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtrc
 
-from torchregress.errors import InputError
-from torchregress.spec import Spec
+from torchregress._utils.errors import InputError
+from torchregress.model.config import Spec
 from torchregress.tables import Encoder, Rows
 from torchregress.tables.copies import originals
 

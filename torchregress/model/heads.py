@@ -7,9 +7,9 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from torchregress.errors import InputError
-from torchregress.spec import Spec
-from torchregress.units import Units, soft_clip
+from torchregress._utils.errors import InputError
+from torchregress.distributions.scaling import TargetScaler, soft_clip
+from torchregress.model.config import Spec
 
 
 def declared_range(constraint: Spec, d: int) -> tuple[Tensor, Tensor]:
@@ -36,39 +36,39 @@ class WithinRange:
     Away from the ends it is the identity, so a linear start and its coefficients keep their meaning.
     """
 
-    units: Units
+    scaler: TargetScaler
 
     def __call__(self, h: Tensor) -> Tensor:
         """The head, in training units."""
-        centre, spread, bounds = self.units.centre, self.units.spread, self.units.range
+        centre, spread, bounds = self.scaler.centre, self.scaler.spread, self.scaler.range
         low, high = (((end - centre) / spread).to(h) for end in (bounds.low, bounds.high))
         each = h.unflatten(-1, (-1, len(centre)))
         return soft_clip(each, low, high, (bounds.softness / spread).to(h)).flatten(-2)
 
     def exact(self, y: Tensor) -> Tensor:
         """Undo the rounding that a change to the user's units may have caused, (..., d)."""
-        return y.clamp(self.units.range.low, self.units.range.high)
+        return y.clamp(self.scaler.range.low, self.scaler.range.high)
 
 
 class OnSimplex(WithinRange):
     """Makes the targets non-negative shares of their total."""
 
     def __call__(self, h: Tensor) -> Tensor:
-        units, bounds = self.units, self.units.range
+        scaler, bounds = self.scaler, self.scaler.range
         centre, spread, softness, total = (
-            part.to(h) for part in (units.centre, units.spread, bounds.softness, bounds.high)
+            part.to(h) for part in (scaler.centre, scaler.spread, bounds.softness, bounds.high)
         )
         parts = softness * nn.functional.softplus(((centre + spread * h) / softness).clamp(min=-30))
         return (total * parts / parts.sum(-1, keepdim=True) - centre) / spread
 
     def exact(self, y: Tensor) -> Tensor:
         y = super().exact(y)
-        return self.units.range.high * (y / y.sum(-1, keepdim=True))
+        return self.scaler.range.high * (y / y.sum(-1, keepdim=True))
 
 
-def build_head(constraint: Spec, units: Units) -> WithinRange | None:
+def build_head(constraint: Spec, scaler: TargetScaler) -> WithinRange | None:
     """The head that a config asks for. It reads the units as they are when it is called."""
     if constraint["name"] == "simplex":
-        return OnSimplex(units)
-    declared = torch.stack(declared_range(constraint, len(units.centre))).isfinite().any()
-    return WithinRange(units) if declared else None
+        return OnSimplex(scaler)
+    declared = torch.stack(declared_range(constraint, len(scaler.centre))).isfinite().any()
+    return WithinRange(scaler) if declared else None

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from torchregress.errors import InputError
-from torchregress.spec import Spec, choices, compose
+from torchregress._utils.errors import InputError
+from torchregress.model.config import Spec, choices, compose
 
 FIXED = {"dataset": "table", "trainer.test_fraction": 0, "trainer.progress": False}
 """Where an estimator's defaults differ from the command line's."""

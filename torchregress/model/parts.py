@@ -4,13 +4,12 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torchregress.backbones import Backbone
-from torchregress.backbones.monotone import directions
-from torchregress.backbones.spectral import cap_spectral_norms
-from torchregress.errors import require_known, unknown
+from torchregress._utils.errors import require_known, unknown
+from torchregress._utils.registry import registered
+from torchregress.backbones import Backbone, cap_spectral_norms, directions
 from torchregress.losses import Loss
 from torchregress.losses.point import PointLoss
-from torchregress.spec import Spec
+from torchregress.model.config import Spec
 from torchregress.tables import Encoder
 
 _METHOD_KEYS = ("name", "loss", "region", "members", "bend", "point_masses")
@@ -36,7 +35,7 @@ def build_loss(spec: Spec, p: int, d: int) -> Loss:
     levels = sorted({0.25, 0.5, 0.75, *box_levels(coverage, d)})
     known = {"p": p, "d": d, "members": method["members"], "coverage": coverage}
     known |= {"quantiles": levels, "expectiles": levels}
-    return construct("loss", Loss.registry, arguments | {"name": method["loss"]}, known)
+    return construct("loss", registered(Loss), arguments | {"name": method["loss"]}, known)
 
 
 def build_backbone(spec: Spec, encoder: Encoder, loss: Loss, d: int) -> Backbone:
@@ -46,7 +45,7 @@ def build_backbone(spec: Spec, encoder: Encoder, loss: Loss, d: int) -> Backbone
     known |= {"outputs": loss.n_outputs(d), "locations": loss.n_locations(d)}
     if "increasing" in config:
         known["signs"] = directions(encoder, config.pop("increasing"), config.pop("decreasing"))
-    backbone = construct("backbone", Backbone.registry, config, known)
+    backbone = construct("backbone", registered(Backbone), config, known)
     if (cap := spec["constraint"].get("spectral_norm")) not in (None, False):
         cap_spectral_norms(backbone, cap)
     return backbone

@@ -9,23 +9,23 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import Batch
+from torchregress._utils.errors import InputError
 from torchregress.calibration import PITRecalibration, VarianceScaling
 from torchregress.distributions import Law
-from torchregress.distributions.deferred import Deferred
 from torchregress.distributions.mixed import WithPointMasses
-from torchregress.errors import InputError
-from torchregress.losses.base import Batch
+from torchregress.distributions.point_masses import PointMasses
+from torchregress.distributions.scaling import TargetScaler
+from torchregress.distributions.wrappers import Deferred
 from torchregress.model.checks import check_roles
 from torchregress.model.coefficients import coefficients
+from torchregress.model.config import Spec
 from torchregress.model.encoding import encode, roles
 from torchregress.model.heads import build_head
 from torchregress.model.parts import build_backbone, build_loss, construct, has_law
 from torchregress.model.targets import within_reach
-from torchregress.point_masses import PointMasses
 from torchregress.predictions import Point, Prediction, in_units
-from torchregress.spec import Spec
 from torchregress.tables import Encoder, Rows
-from torchregress.units import Units
 
 ROWS_AT_ONCE = 2048
 
@@ -52,20 +52,20 @@ class Predictor(nn.Module):
         self.encoder = Encoder.from_state(spec["data"]["encoder"])
         self.targets = spec["data"]["targets"]
         d = len(self.targets)
-        self.units = Units(d)
+        self.scaler = TargetScaler(d)
         count = spec["data"].get("point_masses")
         self.masses = PointMasses(d, count) if count else None
         self.loss = build_loss(spec, self.encoder.n_outputs, d)
         self.backbone = build_backbone(spec, self.encoder, self.loss, d)
         self.head = self.loss.head = (
-            None if has_law(self.loss) else build_head(spec["constraint"], self.units)
+            None if has_law(self.loss) else build_head(spec["constraint"], self.scaler)
         )
         name = spec["calibration"].get("law")
         self.recalibration = construct("recalibration", _RECALIBRATIONS, {"name": name}, {}) if name else None
 
     @property
     def device(self) -> torch.device:
-        return self.units.centre.device
+        return self.scaler.centre.device
 
     @property
     def censored(self) -> bool:
@@ -86,7 +86,7 @@ class Predictor(nn.Module):
             role = min(missing)
             neutral = "1 for a rate" if role == "exposure" else "0 for exact features"
             raise InputError(f"The model was trained with {role}, so it needs it here too. Give {neutral}.")
-        batch = encode(rows, self.encoder, self.units)
+        batch = encode(rows, self.encoder, self.scaler)
         return {name: value.to(self.backbone.gain) for name, value in batch.items()}
 
     def inputs(self, rows: Rows) -> Batch:
@@ -164,7 +164,7 @@ class Predictor(nn.Module):
         Methods for counts, amounts and times give them on the scale of log y. Quantiles have a column for
         each target and level. For a target with point masses they approximate the average partial effects.
         """
-        line = (self.units.centre, self.units.spread) if self.masses is None else self.masses.line.unbind()
+        line = (self.scaler.centre, self.scaler.spread) if self.masses is None else self.masses.line.unbind()
         return coefficients(self.backbone, self.loss, self.encoder, line, self.targets)
 
     def _within_reach(self, values: Tensor) -> Tensor:
@@ -192,11 +192,11 @@ class Predictor(nn.Module):
 
     def _in_units(self, prediction: Prediction) -> Prediction:
         if isinstance(prediction, Law) and self.masses is not None:
-            return WithPointMasses(prediction, self.units, self.masses)
-        prediction = in_units(prediction, self.units)
+            return WithPointMasses(prediction, self.scaler, self.masses)
+        prediction = in_units(prediction, self.scaler)
         if self.head is None or isinstance(prediction, Law):
             return prediction
-        prediction = replace(prediction, low=self.units.range.low, high=self.units.range.high)
+        prediction = replace(prediction, low=self.scaler.range.low, high=self.scaler.range.high)
         if isinstance(prediction, Point):
             return replace(prediction, value=self.head.exact(prediction.value))
         return replace(prediction, values=self.head.exact(prediction.values))

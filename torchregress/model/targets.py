@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from torchregress.spec import Spec
+from torchregress.model.config import Spec
 
 ROWS_FOR_LIMITS = 100
 """A limit that n rows have kept to costs at most 1 / (e n) of coverage, on average."""

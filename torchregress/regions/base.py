@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 
 
 class Region(ABC):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.regions.base import Region, as_points
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchregress.precision import delivered, portable
+from torchregress._utils.precision import delivered, portable
 from torchregress.regions.base import Region
 from torchregress.regions.box import Box
 

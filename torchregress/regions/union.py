@@ -8,8 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchregress import quasi
-from torchregress.ellipsoids import (
+from torchregress._utils import sampling
+from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import (
     choose,
     invert,
     log_ball_volume,
@@ -20,9 +21,8 @@ from torchregress.ellipsoids import (
     total,
     transform,
 )
-from torchregress.errors import InputError
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.regions.base import Region, as_points
-from torchregress.units import Units
 
 _ENTRIES = 2**20
 """How many numbers a step may hold. Rows go in pieces of that size, which also keeps the work in cache."""
@@ -52,19 +52,19 @@ class Union(Region):
         self.centres, self.factors = centres.detach(), factors.detach()
         self.radii = radii.detach().to(centres).clamp(min=1e-15).masked_fill(self.unbounded[:, None], 1)
         self.K, self.d = centres.shape[-2:]
-        self.units = Units(self.d).to(centres.device)
+        self.scaler = TargetScaler(self.d).to(centres.device)
 
-    def in_units(self, units: Units) -> Self:
+    def in_units(self, scaler: TargetScaler) -> Self:
         """The same sets, taken to be in training units and shown in the user's."""
         region = copy.copy(self)
-        region.units = units
+        region.scaler = scaler
         return region
 
     def contains(self, y: Tensor) -> Tensor:
         y = as_points(y, (len(self.centres), self.d), self.centres.device)
         pieces = self._split(y.shape[:-2].numel())
         inside = [
-            part._count(self.units.encode(y[..., rows, :]).to(self.centres)) > 0 for rows, part in pieces
+            part._count(self.scaler.encode(y[..., rows, :]).to(self.centres)) > 0 for rows, part in pieces
         ]
         return torch.cat(inside, -1) | (self.unbounded & ~y.isnan().any(-1))
 
@@ -72,7 +72,7 @@ class Union(Region):
         if self.d == 1:
             _, lower, upper = self.pieces()
             return (upper - lower).nansum((1, 2)).log()
-        points = 1 if self.K == 1 and self.units.affine else points
+        points = 1 if self.K == 1 and self.scaler.affine else points
         shares = torch.cat([part._fixed(points)[1].logsumexp(0) for _, part in self._split(points)])
         volume = self._log_volumes().logsumexp(-1) + shares - torch.tensor(points).log()
         return volume.masked_fill(self.unbounded, torch.inf)
@@ -84,7 +84,7 @@ class Union(Region):
     def sample(self, k: int) -> Tensor:
         if self.unbounded.any():
             raise InputError("An unbounded region has no uniform draws. Calibrate on more rows.")
-        return self.units.decode(torch.cat([part._sample(k) for _, part in self._split(max(k, 256))], 1))
+        return self.scaler.decode(torch.cat([part._sample(k) for _, part in self._split(max(k, 256))], 1))
 
     def pieces(self) -> tuple[Tensor, Tensor, Tensor]:
         each = [part._pieces() for _, part in self._split(self.K)]
@@ -121,10 +121,10 @@ class Union(Region):
         chosen = choose(self._log_volumes().softmax(-1), unit[..., 0])
         direction = torch.nn.functional.normalize(torch.special.ndtri(unit[..., 2:]), dim=-1)
         z = self._place(chosen, direction * unit[..., 1:2] ** (1 / self.d))
-        return z, total(self.units.log_slope(z)) - self._count(z).clamp(min=1).log()
+        return z, total(self.scaler.log_slope(z)) - self._count(z).clamp(min=1).log()
 
     def _fixed(self, points: int) -> tuple[Tensor, Tensor]:
-        return self._weighted(quasi.uniform(points, self.d + 2).to(self.centres)[:, None])
+        return self._weighted(sampling.uniform(points, self.d + 2).to(self.centres)[:, None])
 
     def _sample(self, k: int) -> Tensor:
         ceiling = self._fixed(256)[1].amax(0)
@@ -145,7 +145,7 @@ class Union(Region):
         return self.centres - reach, self.centres + reach
 
     def _corners(self) -> tuple[Tensor, Tensor]:
-        lower, upper = map(self.units.decode, self._extents())
+        lower, upper = map(self.scaler.decode, self._extents())
         unbounded = self.unbounded[:, None, None]
         return lower.masked_fill(unbounded, -torch.inf), upper.masked_fill(unbounded, torch.inf)
 
@@ -164,7 +164,7 @@ class Union(Region):
         lower, upper = self._corners()
         lower = lower[:, None].masked_fill(apart, torch.inf).amin(2)
         upper = upper[:, None].masked_fill(apart, -torch.inf).amax(2)
-        centres = self.units.decode((self._log_volumes()[:, None] + joined.log()).softmax(-1) @ middles)
+        centres = self.scaler.decode((self._log_volumes()[:, None] + joined.log()).softmax(-1) @ middles)
         repeated = joined.argmax(-1) != torch.arange(self.K, device=joined.device)
         order = lower[..., 0].masked_fill(repeated, torch.inf).argsort(1).unsqueeze(-1)
         first, second, third = (
@@ -224,7 +224,7 @@ class WarpedUnion(Union):
 
     def _shell(self) -> tuple[Tensor, Tensor]:
         roots = self._roots()
-        spread = quasi.normal(512, self.d).to(roots)[:, None, None].expand(-1, *self.centres.shape)
+        spread = sampling.normal(512, self.d).to(roots)[:, None, None].expand(-1, *self.centres.shape)
         farthest = roots.movedim(-2, 0)
         directions = torch.nn.functional.normalize(torch.cat([spread, farthest, -farthest]), dim=-1)
         return self.unwarp(self.centres + transform(roots, directions), self.context).aminmax(dim=0)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from torchregress import metrics
-from torchregress.regression import ridge
+from torchregress._utils.linalg import ridge
 from torchregress.report.evidence import Evidence
 from torchregress.report.scoring import gaussian_nll
 

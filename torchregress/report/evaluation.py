@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchregress import metrics
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.metrics.calibration import curve_error
 from torchregress.model import Model
 from torchregress.model.checks import methods_reading

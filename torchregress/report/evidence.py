@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchregress import metrics
+from torchregress._utils.errors import InputError
 from torchregress.distributions import Law, Transformed
-from torchregress.errors import InputError
 from torchregress.metrics.inputs import as_point, columns, quantile
 from torchregress.predictions import Point, Prediction, Quantiles
 from torchregress.regions.base import Region

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from torchregress.files import atomic
+from torchregress._utils.files import atomic
 
 _TEMPLATES = Environment(
     loader=PackageLoader("torchregress.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
 from torchregress import metrics
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.report.checks import reliability_curve
 from torchregress.report.evidence import Evidence
 from torchregress.report.figures import BLUE, COLOURS, GREY, INK, LITERAL, RED, label, panels, short

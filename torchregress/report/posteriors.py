@@ -10,8 +10,8 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from torchregress.errors import InputError
-from torchregress.posteriors.scans import ONE_SIGMA, Scan, wilks_threshold
+from torchregress._utils.errors import InputError
+from torchregress.inference.scans import ONE_SIGMA, Scan, wilks_threshold
 
 LEVELS = (ONE_SIGMA, 0.95)
 TRUTH = {"color": "tab:red", "linewidth": 1}

@@ -85,5 +85,5 @@ def _censored_nll(model: Model, rows: Rows) -> Tensor:
     # A joint probability of intervals is known only to the loss that trains on it.
     batch = model.batch(rows)
     members = model.loss.objective(model.outputs(batch), batch).double()
-    log_slopes = model.units.log_slope(model.units.encode(torch.tensor(rows.y))).where(lower == upper, 0)
+    log_slopes = model.scaler.log_slope(model.scaler.encode(torch.tensor(rows.y))).where(lower == upper, 0)
     return np.log(len(members)) - (-members).logsumexp(0) + log_slopes.sum(1)

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from torchregress.errors import InputError, unknown
+from torchregress._utils.errors import InputError, unknown
 from torchregress.report.figures import COLOURS, GREY, INK, LITERAL, embed, label, panels, short
 from torchregress.report.findings import number, with_error
 from torchregress.report.html import write_page

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.columns import GAP, as_labels
 
 MAX_CATEGORIES = 20_000

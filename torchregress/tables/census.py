@@ -23,7 +23,7 @@ _GROUPED = {r"^-?\d{3}$", r"\.\d\d0$"}
 
 
 @dataclass
-class Census:
+class SpellingCounts:
     """The spellings that fit every cell of a column so far.
 
     Attributes:
@@ -48,7 +48,7 @@ class Census:
     count: int = 0
     out_of_scale: Counter[str] = field(default_factory=Counter)
 
-    def update(self, text: pa.Array) -> "Census":
+    def update(self, text: pa.Array) -> "SpellingCounts":
         text = present(text)
         # The first few cells rule out most spellings, and spare them the whole column.
         for part in (text[:16], text[16:]):

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
 
-from torchregress.errors import InputError
-from torchregress.tables.census import Census
+from torchregress._utils.errors import InputError
+from torchregress.tables.census import SpellingCounts
 from torchregress.tables.spelling import (
     PARSERS,
     RIVALS,
@@ -48,7 +48,7 @@ def is_empty(column: pd.Series) -> bool:
 
 
 def _parse(column: pd.Series, text: pa.Array, kind: str) -> np.ndarray:
-    census = Census(kinds={kind, "duration"} if kind == "number" else {kind}).update(text)
+    census = SpellingCounts(kinds={kind, "duration"} if kind == "number" else {kind}).update(text)
     if spelling := census.settle():
         return PARSERS[spelling](text)
     filled = pc.not_equal(text, "none").fill_null(False).to_numpy(zero_copy_only=False)

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from pandas.io.common import get_handle
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables import grid
 from torchregress.tables.layout import SPACES, Layout
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.categories import Categories
 from torchregress.tables.clocks import SECONDS_A_DAY, Clock
 from torchregress.tables.columns import GAP, as_labels, as_numbers, is_numeric, kind_of, refuse

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.layout import Layout
 from torchregress.tables.names import UNNAMED, names_a_code
 from torchregress.tables.spelling import GAPS

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 
 SPACES = " "
 

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.delimited import open_text
 from torchregress.tables.grid import is_value
 from torchregress.tables.layout import Layout

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.columns import as_numbers, kind_of
 
 _HIGHEST_LONE_CODE = -9

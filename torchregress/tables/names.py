@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from torchregress.errors import InputError, unknown
+from torchregress._utils.errors import InputError, unknown
 
 UNNAMED = "Unnamed: "
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.grid import no_rows
 from torchregress.tables.names import UNNAMED, key
 from torchregress.tables.spelling import as_text, is_opaque

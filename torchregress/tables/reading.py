@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.delimited import text_batches
 from torchregress.tables.layout import Layout
 from torchregress.tables.names import Header, key

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.missing import declared_codes, without_codes
 from torchregress.tables.names import UNNAMED, Header
 from torchregress.tables.reading import read_table

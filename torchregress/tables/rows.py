@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError, require_known
+from torchregress._utils.errors import InputError, require_known
 from torchregress.tables.columns import GAP, as_dates, as_labels, as_numbers, kind_of, refuse
 from torchregress.tables.names import Header
 

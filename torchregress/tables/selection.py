@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from torchregress.errors import InputError
+from torchregress._utils.errors import InputError
 from torchregress.tables.missing import screen, without_codes
 from torchregress.tables.rows import Parts, Rows, assemble, numbers, require_weight, take_rows, weighted
 

@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 
-from torchregress.errors import InputError, unknown
-from torchregress.levels import rows_needed
+from torchregress._utils.conformal import rows_needed
+from torchregress._utils.errors import InputError, unknown
 from torchregress.tables.copies import originals
 from torchregress.tables.rows import Rows
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from torchregress.errors import InputError
-from torchregress.tables.census import NO_SIZES, Census
+from torchregress._utils.errors import InputError
+from torchregress.tables.census import NO_SIZES, SpellingCounts
 from torchregress.tables.columns import is_numeric
 from torchregress.tables.names import Header, key
 from torchregress.tables.spelling import PARSERS, RIVALS, as_text, clean, keeping_numbers, zone_offsets
@@ -73,7 +73,9 @@ class _Column:
     """What one pass learns about a column of text."""
 
     def __init__(self, habit: Habit | None) -> None:
-        self.census = Census(expected=NO_SIZES if habit is None else (habit["least"], habit["greatest"]))
+        self.census = SpellingCounts(
+            expected=NO_SIZES if habit is None else (habit["least"], habit["greatest"])
+        )
         self.whole, self.gaps, self.inexact, self.dotted = True, False, False, True
         self.offsets = np.zeros(0)
 

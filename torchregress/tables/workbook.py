@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from torchregress.errors import InputError, unknown
+from torchregress._utils.errors import InputError, unknown
 from torchregress.tables import grid
 from torchregress.tables.layout import Layout
 from torchregress.tables.names import key

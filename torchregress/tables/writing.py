@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from torchregress.errors import InputError
-from torchregress.files import atomic
+from torchregress._utils.errors import InputError
+from torchregress._utils.files import atomic
 from torchregress.tables.parquet import PARQUET
 from torchregress.tables.spelling import as_text, is_opaque
 

@@ -1,0 +1,318 @@
+"""Networks from features to a loss's outputs, with an ensemble's members on the first axis."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise, repeat
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import register
+from torchregress.tables import Encoder
+from torchregress.tables.names import Header
+
+__all__ = ["MLP", "Backbone", "BatchedLinear", "Linear", "Monotone"]
+
+
+class BatchedLinear(nn.Module):
+    """One affine layer for each member, as a single product: (members, n, a) or (n, a) to (members, n, b).
+
+    Args:
+        zero: Whether to start at zero.
+    """
+
+    def __init__(self, members: int, a: int, b: int, zero: bool = False) -> None:
+        super().__init__()
+        bound = 0.0 if zero else max(a, 1) ** -0.5
+        self.weight = nn.Parameter(torch.empty(members, a, b).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, b).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
+
+
+class Backbone(nn.Module):
+    """f(x) = start(x) + gain · body(x), from (n, p) or (members, n, p) to (members, n, outputs).
+
+    `start` is a linear model, fitted before training, in which only the locations depend on x. A
+    subclass's `body` begins at zero, so training can only add what validation confirms. Every parameter
+    has the members on its first axis, which lets each member stop at its own best epoch.
+
+    Outside training, each output is clipped to the limits that `bound` sets.
+
+    Args:
+        p: The number of encoded features.
+        outputs: The number of outputs.
+        locations: How many leading outputs are locations.
+        members: The size of the ensemble.
+    """
+
+    slopes: Tensor
+    intercepts: Tensor
+    gain: Tensor
+    limits: Tensor
+
+    def __init__(self, p: int, outputs: int, locations: int, members: int = 1) -> None:
+        super().__init__()
+        self.members = members
+        self.register_buffer("slopes", torch.zeros(members, p, locations))
+        self.register_buffer("intercepts", torch.zeros(members, 1, outputs))
+        self.register_buffer("gain", torch.ones(outputs))
+        self.register_buffer("limits", torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, outputs))
+
+    def body(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def start(self, x: Tensor) -> Tensor:
+        return linear_outputs(x, self.slopes, self.intercepts)
+
+    @torch.no_grad()
+    def bound(self, batches: Iterable[tuple[Tensor, Tensor]], widest: Tensor) -> None:
+        """Limit each output to its range over the training rows, widened by a quarter at each end.
+
+        Whatever a new row holds, and however its features combine, its prediction then stays near those that
+        data have confirmed.
+
+        Args:
+            batches: Inputs (n, p), and whether each member trained on each row, (members, n).
+            widest: The most by which each output's range is widened, (outputs,).
+        """
+        least, most = self.limits.flip(0)
+        for x, trained in batches:
+            outputs, others = self(x), ~trained[..., None]
+            least = least.minimum(outputs.masked_fill(others, torch.inf).amin((0, 1)))
+            most = most.maximum(outputs.masked_fill(others, -torch.inf).amax((0, 1)))
+        margin = self.margin(most - least, widest)
+        self.limits = torch.stack([least - margin, most + margin])
+
+    def margin(self, length: Tensor, widest: Tensor) -> Tensor:
+        return (length / 4).minimum(widest)
+
+    def forward(self, x: Tensor) -> Tensor:
+        body = self.body(x)
+        # Mixed precision is for the body alone: locations need all of float32's digits.
+        with torch.autocast(x.device.type, enabled=False):
+            outputs = self.start(x).addcmul(self.gain, body.to(x.dtype))
+        return outputs if self.training else outputs.clamp(*self.limits)
+
+
+@register
+class Linear(Backbone):
+    """The linear model alone, fitted to convergence and without a penalty.
+
+    Examples:
+        >>> Linear(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
+        torch.Size([4, 10, 2])
+    """
+
+    def body(self, x: Tensor) -> Tensor:
+        return x.new_zeros(())
+
+    def margin(self, length: Tensor, widest: Tensor) -> Tensor:
+        """A straight line is asked for because it carries on. A logarithm only stops short of overflow."""
+        return 30 * widest
+
+
+def linear_outputs(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
+    """Outputs (members, n, outputs) whose leading ones have `slopes` (members, p, locations)."""
+    return intercepts + nn.functional.pad(x @ slopes, (0, intercepts.shape[-1] - slopes.shape[-1]))
+
+
+_MOST_WAVES = 384
+
+
+class PeriodicEmbedding(nn.Module):
+    """a sin(2π f x + φ), with learned a, f and φ, for some columns (Gorishniy et al., 2022).
+
+    It lets a small network follow sharp changes along one feature, such as a map coordinate.
+
+    Args:
+        waves: How many to make for each column.
+        frequency: The spread of each member's first frequencies, (members, 1, 1).
+    """
+
+    columns: Tensor
+
+    def __init__(self, columns: Sequence[int], waves: int, frequency: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("columns", torch.tensor(columns).long().repeat_interleave(waves), False)
+        shape = len(frequency), 1, len(self.columns)
+        self.frequencies = nn.Parameter(2 * math.pi * frequency * torch.randn(shape))
+        self.phases = nn.Parameter(2 * math.pi * torch.rand(shape))
+        self.amplitudes = nn.Parameter((0.3 * frequency).clamp(max=0.3).expand(shape).clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.phases.addcmul(self.frequencies, x.index_select(-1, self.columns)).sin() * self.amplitudes
+
+
+@register
+class MLP(Backbone):
+    """A perceptron with SiLU activations for each member.
+
+    Args:
+        continuous: The columns that hold numbers with more than two values.
+        width, depth: The size and number of the hidden layers.
+        waves: Periodic features for each continuous column. Wide tables get fewer.
+        frequency: The spread of their first frequencies, in cycles per standard deviation.
+        dropout: The share of hidden units dropped in training. Like `frequency`, it can differ by member.
+
+    Examples:
+        >>> MLP(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
+        torch.Size([4, 10, 2])
+    """
+
+    dropout: Tensor
+
+    def __init__(
+        self,
+        p: int,
+        outputs: int,
+        locations: int,
+        members: int = 1,
+        continuous: Sequence[int] = (),
+        width: int = 64,
+        depth: int = 3,
+        waves: int = 8,
+        frequency: float | Sequence[float] = 0.15,
+        dropout: float | Sequence[float] = 0.0,
+    ) -> None:
+        super().__init__(p, outputs, locations, members)
+        frequencies, rates = (
+            torch.tensor(each).float().expand(members).reshape(-1, 1, 1) for each in (frequency, dropout)
+        )
+        if min(width, depth) < 1 or waves < 0 or not ((rates >= 0) & (rates < 1)).all():
+            raise InputError("The backbone needs width ≥ 1, depth ≥ 1, waves ≥ 0 and 0 ≤ dropout < 1.")
+        self.drops = bool(rates.any())
+        self.register_buffer("dropout", rates.clone(), persistent=False)
+        waves = min(waves, _MOST_WAVES // len(continuous)) if continuous else 0
+        self.embedding = PeriodicEmbedding(continuous, waves, frequencies) if waves else None
+        sizes = chain([p + waves * len(continuous)], repeat(width, depth))
+        # One weight for each feature lets training mute a useless one in a single place.
+        self.relevance = nn.Parameter(torch.ones(members, 1, p))
+        self.hidden = nn.ModuleList(BatchedLinear(members, a, b) for a, b in pairwise(sizes))
+        self.last = BatchedLinear(members, width, outputs, zero=True)
+
+    def body(self, x: Tensor) -> Tensor:
+        x = torch.cat([x * self.relevance, *([self.embedding(x)] if self.embedding else [])], -1)
+        for layer in self.hidden:
+            x = nn.functional.silu(layer(x))
+            if self.training and self.drops:
+                # The members share the random numbers, which would otherwise cost as much as the layer.
+                x = x * ((torch.rand_like(x[0]) >= self.dropout) / (1 - self.dropout))
+        return self.last(x)
+
+
+@register
+class Monotone(Backbone):
+    """Two networks side by side: a free one of the other features, and an increasing one of the chosen.
+
+    The second has non-negative weights and increasing activations, half of them convex and half concave, and
+    the first sets its biases. Only the locations see the chosen features, so a law's every quantile is
+    monotone along with its mean.
+
+    Args:
+        signs: For each feature, 1 where the locations rise with it, -1 where they fall, and otherwise 0.
+        width, depth: The size and number of the hidden layers of each network.
+
+    Examples:
+        >>> network = Monotone(p=2, outputs=1, locations=1, signs=[1, 0])
+        >>> x = torch.stack([torch.linspace(-3, 3, 10), torch.ones(10)], 1)
+        >>> bool((network(x).diff(dim=1) >= 0).all())
+        True
+    """
+
+    signs: Tensor
+    bends: Tensor
+
+    def __init__(
+        self,
+        p: int,
+        outputs: int,
+        locations: int,
+        signs: Sequence[int],
+        members: int = 1,
+        width: int = 64,
+        depth: int = 2,
+    ) -> None:
+        super().__init__(p, outputs, locations, members)
+        if min(width, depth) < 1:
+            raise InputError("The backbone needs width ≥ 1 and depth ≥ 1.")
+        self.register_buffer("signs", torch.tensor(signs).float(), persistent=False)
+        self.register_buffer("bends", 1 - 2.0 * (torch.arange(width) % 2), persistent=False)
+        sizes = pairwise(chain([p], repeat(width, depth)))
+        self.free = nn.ModuleList(BatchedLinear(members, a, 2 * b) for a, b in sizes)
+        self.last = BatchedLinear(members, width, outputs, zero=True)
+        # The last starts small rather than at zero, where an absolute value has no gradient.
+        scales = [2.0] + (depth - 1) * [2 / width] + [0.01 / width]
+        self.rising = nn.ParameterList(
+            scale * torch.rand(members, *size)
+            for scale, size in zip(scales, pairwise([p, *depth * [width], locations]), strict=True)
+        )
+        self.shrink = nn.Parameter(torch.zeros(members, p, locations))
+
+    def body(self, x: Tensor) -> Tensor:
+        free, rising = x * (self.signs == 0), x * self.signs
+        for layer, weight in zip(self.free, self.rising, strict=False):
+            free, bias = layer(free).chunk(2, -1)
+            free = nn.functional.silu(free)
+            rising = self.bends * nn.functional.elu(self.bends * (rising @ weight.abs() + 2 * bias))
+        outputs, locations = self.last(free), rising @ self.rising[-1].abs()
+        return outputs + nn.functional.pad(locations, (0, outputs.shape[-1] - locations.shape[-1]))
+
+    def start(self, x: Tensor) -> Tensor:
+        signs = self.signs[:, None]
+        # An increasing network can only add to a slope, so the start's must be able to give way.
+        allowed = signs * (signs * self.slopes).relu() * (8 * self.shrink).exp()
+        return linear_outputs(x, self.slopes.where(signs == 0, allowed), self.intercepts)
+
+
+def directions(encoder: Encoder, increasing: list | str | None, decreasing: list | str | None) -> list[int]:
+    """The `signs` of an encoder's outputs, from the names of a table's features."""
+    signs, header = encoder.n_outputs * [0], Header(encoder.readings)
+    for sign, names in ((1, increasing), (-1, decreasing)):
+        for given in names if isinstance(names, list) else [] if names is None else [names]:
+            name = header.find(str(given), "feature")
+            if name not in encoder.numbers or encoder.cycles.get(name):
+                raise InputError(
+                    f"A monotone feature must be a number, but {name!r} is: {encoder.readings[name]}."
+                )
+            if signs[column := encoder.numbers.index(name)] == -sign:
+                raise InputError(f"Feature {name!r} is both increasing and decreasing. Name it once.")
+            signs[column] = sign
+    if not any(signs):
+        raise InputError(
+            "Name the monotone features, as in 'backbone.increasing=[area]' or backbone.decreasing."
+        )
+    return signs
+
+
+class CappedLinear(BatchedLinear):
+    """A layer whose matrices W act as W / max(1, ‖W‖₂ / cap), so that one may start at zero."""
+
+    def __init__(self, layer: BatchedLinear, cap: float) -> None:
+        super().__init__(*layer.weight.shape)
+        self.weight, self.bias, self.cap = layer.weight, layer.bias, cap
+
+    def forward(self, x: Tensor) -> Tensor:
+        excess = (torch.linalg.matrix_norm(self.weight, 2, keepdim=True) / self.cap).clamp(min=1)
+        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight / excess)
+
+
+def cap_spectral_norms(network: nn.Module, cap: float) -> None:
+    """Limit how far each `BatchedLinear` in the network, however deeply nested, can stretch its input.
+
+    Examples:
+        >>> network = torch.nn.Sequential(BatchedLinear(members=2, a=1, b=400))
+        >>> cap_spectral_norms(network, 3.0)
+        >>> (network(torch.ones(1, 1)) - network(torch.zeros(1, 1))).norm(dim=-1).round().tolist()
+        [[3.0], [3.0]]
+    """
+    if not (isinstance(cap, Real) and cap > 0):
+        raise InputError(f"constraint.spectral_norm must be a positive number or null, not {cap!r}.")
+    for name, child in network.named_children():
+        if isinstance(child, BatchedLinear):
+            setattr(network, name, CappedLinear(child, cap))
+        else:
+            cap_spectral_norms(child, cap)

@@ -1,0 +1,380 @@
+"""Predicting from a file, and recalibrating on one, with a saved model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchregress._utils.errors import InputError, require_known
+from torchregress.distributions import Law
+from torchregress.model import Model
+from torchregress.model.config import checked
+from torchregress.model.parts import has_law
+from torchregress.model.storage import load_model, read_tensors, save_model
+from torchregress.regions import Region
+from torchregress.tables import Layout, Roles, Rows, read_batches, write_batches
+from torchregress.tables.columns import is_empty
+from torchregress.tables.locating import locate, sheet_notes
+from torchregress.tables.names import Header
+from torchregress.tables.reading import column_names
+from torchregress.tables.survey import memory_of, respellings
+
+_ROWS_AT_ONCE = 20_000
+_CELLS_AT_ONCE = 2_000_000
+_PIECES, _MOST_PIECES = 4, 100
+
+
+def prediction_table(
+    model: Model,
+    rows: Rows,
+    quantiles: Sequence[float] = (),
+    log_volume: bool = False,
+    pieces: int = 0,
+    survival: Sequence[float] = (),
+) -> pd.DataFrame:
+    """The ids, each target's prediction and interval, what was asked for, and then the flags.
+
+    Args:
+        rows: Where they have uncensored targets, `in_region` says whether the region holds them.
+        pieces: For how many of the region's pieces to give the centre and bounds.
+        survival: The times t at which to give P(Y > t).
+    """
+    points = model.point(rows)
+    lower, upper = model.interval(rows) if model.has_intervals else (points * torch.nan, points * torch.nan)
+    ends = {"prediction": points, "lower": lower, "upper": upper}
+    columns = _by_target(model, ends)
+    if levels := sorted(set(quantiles)):
+        values = model.quantiles(rows, levels).unbind(1)
+        columns |= _by_target(model, dict(zip((f"q{level}" for level in levels), values, strict=True)))
+    if times := sorted(set(survival)):
+        names = (f"survival{time}".removesuffix(".0") for time in times)
+        columns |= _by_target(model, dict(zip(names, model.survival(rows, times).unbind(1), strict=True)))
+    if model.censored and model.calibrated and isinstance(model.predict(rows[:1]), Law):
+        # Censoring can leave the calibrated interval open at one end, where the model still has a view.
+        tail = (1 - model.coverage) / 2
+        names = (f"uncalibrated_{end}" for end in ("lower", "median", "upper"))
+        own = model.quantiles(rows, [tail, 0.5, 1 - tail]).unbind(1)
+        columns |= _by_target(model, dict(zip(names, own, strict=True)))
+    y = rows.y if model.calibrated and "lower" not in rows.extras else None
+    if log_volume or pieces or y is not None:
+        region = model.region(rows)
+        if log_volume:
+            columns["log_volume"] = region.log_volume().numpy(force=True)
+        if pieces:
+            columns |= _pieces(model, region, pieces)
+        if y is not None:
+            gaps = ~np.isfinite(y)
+            filled = np.where(gaps, lower.numpy(force=True), y)
+            inside = region.contains(torch.tensor(filled, device=model.device))
+            columns["in_region"] = pd.arrays.BooleanArray(inside.numpy(force=True), gaps.any(1))
+    columns["far_outside"] = model.encoder.far_outside(rows.features)
+    if clashes := sorted(columns.keys() & set(rows.ids.columns)):
+        raise InputError(f"The id column {clashes[0]!r} has the name of an output column. Rename it.")
+    return pd.concat([rows.ids, pd.DataFrame(columns, rows.ids.index)], axis=1)
+
+
+def _by_target(model: Model, values: dict[str, Tensor]) -> dict[str, Any]:
+    return {
+        f"{target}_{kind}": value[:, j].numpy(force=True)
+        for j, target in enumerate(model.targets)
+        for kind, value in values.items()
+    }
+
+
+def _pieces(model: Model, region: Region, count: int) -> dict[str, Any]:
+    """The same columns for every batch. The last piece grows to enclose any beyond it."""
+    centre, lower, upper = (
+        torch.nn.functional.pad(part, (0, 0, 0, count), value=torch.nan) for part in region.pieces()
+    )
+    found = (~lower[..., 0].isnan()).sum(1)
+    over, last = found > count, count - 1
+    lower[over, last] = lower[over, last:].nan_to_num(torch.inf, torch.inf, -torch.inf).amin(1)
+    upper[over, last] = upper[over, last:].nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(1)
+    centre[over, last] = (lower[over, last] + upper[over, last]) / 2
+    columns = {"n_pieces": found.numpy(force=True)}
+    for k in range(count):
+        parts = {"centre": centre, "lower": lower, "upper": upper}
+        columns |= _by_target(model, {f"piece{k + 1}_{kind}": part[:, k] for kind, part in parts.items()})
+    return columns
+
+
+def predict_file(
+    model_path: str,
+    source: str,
+    output: str,
+    *,
+    point: str | None = None,
+    quantiles: Sequence[float] = (),
+    log_volume: bool = False,
+    region: bool = False,
+    pieces: int | None = None,
+    survival: Sequence[float] = (),
+    device: str = "cpu",
+    separator: str | None = None,
+    header: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    **columns: Any,
+) -> list[str]:
+    """Stream a file's predictions into another, and return the lines that sum them up.
+
+    Args:
+        separator, header, sheet, encoding: As in `Layout`. By default as in training, where that fits.
+        columns: The names of the id, target, exposure and group columns, where they differ from training.
+    """
+    require_known("option", columns, ("id", "target", "exposure", "group"))
+    _refuse_overwrite(output, [source, model_path], _holds_predictions)
+    pieces = _count_pieces(region, pieces)
+    model = _load(model_path, device)
+    _choose_point(model, point)
+    roles = _roles(model, columns)
+    scorable = model.calibrated and not (roles.event or roles.lower)
+    if "target" in columns and not scorable:
+        why = "was trained on censored targets" if model.calibrated else "is not calibrated"
+        raise InputError(f"This model {why}, so predict cannot measure its coverage. Leave out target=.")
+    named = [name for role in ("id", "target") if role in columns for name in getattr(roles, role)]
+    table = _Input.open(source, model, roles, named, Layout(separator, header, sheet, encoding))
+    tally = Counter[str]()
+    fixed = _fixed_exposure(roles, table.header)
+    scored = scorable and all(name in table.header for name in roles.target)
+    empty = table.header.require(model.encoder.columns)
+
+    def predictions() -> Iterator[pd.DataFrame]:
+        for batch in table.batches(roles.target if scored else []):
+            empty[:] = [name for name in empty if is_empty(batch[name])]
+            rows = roles.select_inputs(batch.assign(**fixed))
+            rows.y = roles.select_targets(batch) if scored else None
+            frame = prediction_table(model, rows, quantiles, log_volume, pieces, survival)
+            tally.update(rows=len(frame), far=int(frame["far_outside"].sum()))
+            tally.update(open=frame.columns.str.endswith("_uncalibrated_upper").any())
+            if "in_region" in frame:
+                tally.update(scored=int(frame["in_region"].count()), inside=int(frame["in_region"].sum()))
+            yield frame
+
+    write_batches(output, predictions())
+    notes = table.notes + [
+        f"The input has no id column {name!r}." for name in roles.id if name not in table.header
+    ]
+    notes += [f"Column {name!r} is empty in every row, so the predictions do without it." for name in empty]
+    return [f"Wrote {tally['rows']:,} rows to {output}.", *notes, *_findings(model, tally)]
+
+
+def _count_pieces(region: bool, pieces: int | None) -> int:
+    if pieces is None:
+        return _PIECES if region else 0
+    if not region:
+        raise InputError("pieces says how many of the region's pieces to write, so it needs region=true.")
+    if not 1 <= pieces <= _MOST_PIECES:
+        raise InputError(f"pieces must be from 1 to {_MOST_PIECES}, not {pieces}.")
+    return pieces
+
+
+def _choose_point(model: Model, point: str | None) -> None:
+    if point is None:
+        return
+    own = "median" if "quantiles" in model.spec["method"] else model.spec["point"]
+    model.spec = checked(model.spec | {"point": point})
+    if point != own and not has_law(model.loss):
+        raise InputError(
+            f"method={model.spec['method']['name']} predicts no distribution to take the {point} of. "
+            "Leave out point=, or train with method=mdn."
+        )
+
+
+def _fixed_exposure(roles: Roles, header: Header) -> dict[str, float]:
+    """The column to add where `exposure=` is one number for all rows."""
+    if roles.exposure is None or roles.exposure in header:
+        return {}
+    try:
+        return {roles.exposure: float(roles.exposure)}
+    except ValueError:
+        raise InputError(
+            f"The input has no column {roles.exposure!r}. Name its exposures with exposure=COLUMN, "
+            "or give exposure=1 for a rate."
+        ) from None
+
+
+def _findings(model: Model, tally: Counter[str]) -> Iterator[str]:
+    if not model.calibrated:
+        yield "This model is not calibrated, so its intervals have no guarantee. See torchregress calibrate."
+    elif tally["open"]:
+        yield "Censoring can leave a calibrated interval open (inf). The model's own is in *_uncalibrated_*."
+    if tally["scored"]:
+        share = tally["inside"] / tally["scored"]
+        yield f"Region coverage {share:.3f} on {tally['scored']:,} rows (asked for {model.coverage})."
+    if tally["far"]:
+        yield f"Rows far outside the training data, where intervals may fail: {tally['far']:,} (far_outside)."
+
+
+def calibrate_file(
+    model_path: str,
+    source: str,
+    output: str,
+    *,
+    coverage: float | None = None,
+    unlabelled: str | None = None,
+    device: str = "cpu",
+    separator: str | None = None,
+    header: Any = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    **columns: Any,
+) -> list[str]:
+    """Save a copy of a model that is calibrated on a file's rows, and return the lines that say so.
+
+    Args:
+        separator, header, sheet, encoding: As for `predict_file`. `unlabelled` follows them where they fit.
+        columns: The names of the target, exposure and group columns, where they differ from training.
+    """
+    require_known("option", columns, ("target", "exposure", "group"))
+    _refuse_overwrite(output, [source, model_path, unlabelled or source], _holds_model)
+    model, layout = _load(model_path, device), Layout(separator, header, sheet, encoding)
+    roles = _roles(model, columns)
+    outcomes = roles.target + roles.event + roles.lower + roles.upper
+    roles.id = []
+    table = _Input.open(source, model, roles, outcomes, layout)
+    roles.features = table.header.require(model.encoder.columns)
+    rows = roles.select(pd.concat(table.batches(outcomes)))
+    rows.extras.pop("weight", None)
+    rows.notes[:0] = table.notes
+    if unlabelled is None:
+        model.recalibrate(rows, coverage)
+    else:
+        new = pd.concat(_Input.open(unlabelled, model, Roles(), [], Layout(), layout).batches([]))
+        model.recalibrate(rows, coverage, unlabelled=Roles(missing=roles.missing).select_inputs(new))
+        rows.notes.append(f"Weighted for the shift, the rows are worth {model.effective_sample_size:,.0f}.")
+    save_model(model, output)
+    return [*rows.notes, f"Calibrated to coverage {model.coverage} on {len(rows):,} rows. Saved {output}."]
+
+
+def _load(path: str, device: str) -> Model:
+    place = _device(device)
+    model = load_model(path)
+    if model.spec["data"].get("posterior"):
+        raise InputError(f"{path} holds a posterior. Open it in Python with PosteriorEstimator.load.")
+    return model.to(place)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device("cuda" if name == "gpu" else name)
+    except RuntimeError:
+        raise InputError(f"Unknown device {name!r}. Give cpu, cuda or one such as cuda:1.") from None
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()
+    except (AssertionError, ImportError, RuntimeError, TypeError):
+        # Which of them PyTorch raises depends on the kind of device and on how it was built.
+        raise InputError(
+            f"device={name} is not available here, or lacks the double precision that calibrated predictions "
+            "need. Use device=cpu."
+        ) from None
+    return device
+
+
+def _roles(model: Model, columns: dict[str, Any]) -> Roles:
+    """The roles of training that still matter afterwards, changed by the command's options."""
+    dataset = model.spec["dataset"] | model.spec["data"].get("roles", {})
+    kept = ["id", "weight", "exposure", "x_error", "event", "lower", "upper", "missing"]
+    if model.spec["calibration"]["mondrian"]:
+        kept.append("group")
+    for role in {"exposure", "group"} & set(columns):
+        if role not in kept or not dataset.get(role):
+            raise InputError(f"This model makes no use of {role}. Leave out {role}=.")
+    target = dataset.get("target") if dataset.get("lower") else model.targets
+    roles = Roles(**{role: dataset.get(role) for role in kept} | {"target": target} | columns)
+    if "target" in columns and len(roles.target) != len(model.targets):
+        raise InputError(f"target needs one column for each of {model.targets}.")
+    return roles
+
+
+@dataclass
+class _Input:
+    """A file of new rows, which is read as the model's training table was unless it plainly differs."""
+
+    path: str
+    model: Model
+    roles: Roles
+    layout: Layout
+    header: Header
+    notes: list[str]
+
+    @classmethod
+    def open(
+        cls,
+        path: str,
+        model: Model,
+        roles: Roles,
+        named: list[str],
+        given: Layout,
+        like: Layout | None = None,
+    ) -> "_Input":
+        """A file that must have the model's features and the `named` columns."""
+        needed = model.encoder.columns + named
+        usual = Layout(**Layout.of(model.spec["dataset"]).given | (like or Layout()).given)
+        layout, names = locate(path, needed, given, usual, [*roles.verbatim, *model.encoder.categories])
+        header = Header(names)
+        header.require(needed)
+        # Weights only serve to leave rows out, so new rows need none.
+        roles.weight = roles.weight if roles.weight and roles.weight in header else None
+        return cls(path, model, roles, layout, header, sheet_notes(path, layout, "sheet"))
+
+    def batches(self, more: list[str]) -> Iterator[pd.DataFrame]:
+        """The columns that the model and the roles use, and `more`."""
+        encoder, roles = self.model.encoder, self.roles
+        others = [
+            name for name in (roles.weight, roles.exposure, roles.group, *roles.x_error.values()) if name
+        ]
+        size = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // max(len(self.header.names), encoder.n_outputs) + 1)
+        batches = read_batches(
+            self.path,
+            size,
+            text=[*roles.verbatim, *encoder.categories],
+            columns=[*encoder.columns, *roles.id, *roles.x_error, *others, *more],
+            layout=self.layout,
+            remembered=encoder.spellings,
+        )
+        first = next(batches)
+        self.notes += respellings(encoder.spellings, memory_of(first))
+        return chain([first], batches)
+
+
+def _refuse_overwrite(output: str, inputs: list[str], replaceable: Callable[[Path], bool]) -> None:
+    """Refuse an output that is an input, lies in one, or is a file that the command did not write."""
+    path = Path(output)
+    if path.is_dir():
+        raise InputError(f"output={output} is a folder. Name a file.")
+    for source in filter(Path.exists, map(Path, inputs)):
+        # The folder that the new file would appear in, whether or not its name is now a link.
+        home = path.parent.resolve()
+        if source.is_dir() and any(
+            folder.exists() and folder.samefile(source) for folder in (home, *home.parents)
+        ):
+            raise InputError(f"output={output} is inside the input {source}. Choose a place outside it.")
+        files = source.rglob("*") if source.is_dir() else [source]
+        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
+            raise InputError(f"output={output} would overwrite the input {source}. Choose another name.")
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or replaceable(path))):
+        raise InputError(
+            f"output={output} would overwrite a file that is not an earlier result of this command. "
+            "Choose another name, or delete it first."
+        )
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(InputError):
+        return "far_outside" in column_names(path)
+    return False
+
+
+def _holds_model(path: Path) -> bool:
+    with suppress(InputError):
+        return "spec" in read_tensors(path, "model")
+    return False

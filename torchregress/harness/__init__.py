@@ -1,1 +1,0 @@
-"""Runs and suites, as the command line starts them."""

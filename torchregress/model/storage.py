@@ -1,0 +1,126 @@
+"""`model.pt` and `checkpoint.pt`: self-contained files of plain data and tensors."""
+
+import io
+import math
+import os
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchregress._utils.errors import InputError
+from torchregress._utils.files import atomic
+from torchregress.model import Model, build
+from torchregress.model.migrations import upgrade
+
+FORMAT_VERSION = 2
+
+_FORMATS = {"model": "torchregress", "checkpoint": "torchregress checkpoint"}
+
+
+def save_model(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write the spec, the weights and their calibration, atomically."""
+    state = {name: value.cpu() for name, value in model.state_dict().items()}
+    write_tensors(path, "model", {"spec": model.spec, "state": state})
+
+
+def load_model(path: str | os.PathLike[str]) -> Model:
+    """Read a model onto the CPU. Nothing in the file is imported or run."""
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder. A run's model is its model.pt.")
+    saved = read_tensors(path, "model")
+    try:
+        saved = upgrade(saved)
+        with _Budget(saved["state"]):
+            model = build(saved["spec"])
+        model.load_state_dict(saved["state"])
+    except InputError as error:
+        raise InputError(f"{path} names a part that is not available here. {error}") from error
+    except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The settings and weights in {path} do not make a model. Restore the file, or train again."
+        ) from error
+    return model
+
+
+def write_tensors(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
+    """Write a "model" or a "checkpoint", whole or not at all."""
+    # Writing straight to a full disk, torch would hide the OSError behind one of its own.
+    buffer = io.BytesIO()
+    torch.save(content | {"format": _FORMATS[kind], "version": FORMAT_VERSION}, buffer)
+    with atomic(path) as scratch:
+        scratch.write_bytes(buffer.getvalue())
+
+
+def read_tensors(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
+    """What `write_tensors` wrote, on the CPU. A damaged, foreign or newer file is refused."""
+    foreign = InputError(f"{path} is not a torchregress {kind}. Give the {kind}.pt that a run wrote.")
+    with open(path, "rb") as file:
+        if not b"PK".startswith(file.read(2)):
+            raise foreign
+        if not _intact(file):
+            raise InputError(f"{path} is truncated or damaged. Restore it from a copy, or train again.")
+        file.seek(0)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:
+            # Not chained, since torch's message suggests loading the file unsafely.
+            raise foreign from None
+    if not isinstance(saved, dict) or type(saved.get("version")) is not int:
+        raise foreign
+    if kind == "model" and saved.get("format") == _FORMATS["checkpoint"]:
+        raise InputError(f"{path} is the checkpoint of an unfinished run. Finish it with resume=FOLDER.")
+    if saved.get("format") != _FORMATS[kind]:
+        raise foreign
+    if saved["version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {saved['version']}, newer than this release's {FORMAT_VERSION}. "
+            "Upgrade torchregress to open it."
+        )
+    return saved
+
+
+def _intact(file: io.BufferedReader) -> bool:
+    """torch writes a zip archive with checksums, but loads changed weights without looking at them."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except Exception:
+        # Which error a damaged archive raises depends on the byte that changed.
+        return False
+
+
+class _Budget(TorchFunctionMode):
+    """Stops the building of a model that its saved tensors could not fill, before the memory is taken.
+
+    A small file can declare any width or depth. So each tensor is charged for before it is made, and so is
+    each operation, which bounds the number of layers.
+    """
+
+    _SHAPED = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.arange)
+    _SQUARE = (torch.eye, torch.tril_indices, torch.triu_indices)
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        super().__init__()
+        # A tensor's shape may claim more than its storage holds, and tensors may share one.
+        storages = (value.untyped_storage() for value in state.values())
+        held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        self.elements, self.operations = 2 * held + 2**22, 200 * len(state) + 20_000
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations -= 1
+        if args and func in self._SQUARE:
+            self.elements -= args[0] ** 2
+        elif args and func in self._SHAPED:
+            self.elements -= math.prod(args[0] if isinstance(args[0], tuple | list) else args)
+        elif func is Tensor.expand:
+            self.elements -= abs(math.prod(args[1] if isinstance(args[1], tuple | list) else args[1:]))
+        if min(self.elements, self.operations) < 0:
+            raise ValueError("The settings describe a larger model than the weights do.")
+        return func(*args, **kwargs or {})

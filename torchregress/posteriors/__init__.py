@@ -1,1 +1,0 @@
-"""Priors, posteriors, samplers and likelihood scans, in plain torch."""
