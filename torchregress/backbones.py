@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import register
-from torchregress.tables import Encoder
-from torchregress.tables.names import Header
+from torchregress.tables import Encoder, Header
 
 __all__ = ["MLP", "Backbone", "BatchedLinear", "Linear", "Monotone"]
 

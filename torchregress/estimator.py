@@ -23,11 +23,19 @@ from torchregress.model.config import Spec, compose
 from torchregress.model.options import FIXED, as_composed, recover, refuse_unused
 from torchregress.model.storage import load_model, save_model
 from torchregress.regions import Region
-from torchregress.tables import Rows
-from torchregress.tables.missing import declared_codes
-from torchregress.tables.rows import RENAMED, Parts, as_frame, as_parts, has_names, weighted
-from torchregress.tables.selection import input_rows, labelled_rows
-from torchregress.tables.survey import parse_outcomes
+from torchregress.tables import (
+    RENAMED,
+    Parts,
+    Rows,
+    as_frame,
+    as_parts,
+    declared_codes,
+    has_names,
+    input_rows,
+    labelled_rows,
+    parse_outcomes,
+    weighted,
+)
 
 _INPUT_ROLES = ("exposure", "groups", "x_error")
 _CENSORING = ("event", "lower", "upper")

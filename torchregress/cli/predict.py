@@ -20,12 +20,20 @@ from torchregress.model.config import checked
 from torchregress.model.parts import has_law
 from torchregress.model.storage import load_model, read_tensors, save_model
 from torchregress.regions import Region
-from torchregress.tables import Layout, Roles, Rows, read_batches, write_batches
-from torchregress.tables.columns import is_empty
-from torchregress.tables.locating import locate, sheet_notes
-from torchregress.tables.names import Header
-from torchregress.tables.reading import column_names
-from torchregress.tables.survey import memory_of, respellings
+from torchregress.tables import (
+    Header,
+    Layout,
+    Roles,
+    Rows,
+    column_names,
+    is_empty,
+    locate,
+    memory_of,
+    read_batches,
+    respellings,
+    sheet_notes,
+    write_batches,
+)
 
 _ROWS_AT_ONCE = 20_000
 _CELLS_AT_ONCE = 2_000_000

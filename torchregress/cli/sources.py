@@ -8,8 +8,7 @@ from torchregress.data.streaming import Remainder, read_rows, read_whole
 from torchregress.data.synthetic import SyntheticData
 from torchregress.model import construct
 from torchregress.model.config import Spec
-from torchregress.tables import Layout, Roles, Rows
-from torchregress.tables.layout import SETTINGS
+from torchregress.tables import SETTINGS, Layout, Roles, Rows
 
 
 def load_rows(dataset: Spec, seed: int) -> Rows:

@@ -13,11 +13,20 @@ import numpy as np
 import pandas as pd
 
 from torchregress._utils.errors import InputError
-from torchregress.tables import Layout, Roles, Rows, Split, read_batches, read_table
-from torchregress.tables.locating import locate, sheet_notes
-from torchregress.tables.names import Header
-from torchregress.tables.parquet import Dataset, is_parquet
-from torchregress.tables.reading import column_names
+from torchregress.tables import (
+    Dataset,
+    Header,
+    Layout,
+    Roles,
+    Rows,
+    Split,
+    column_names,
+    is_parquet,
+    locate,
+    read_batches,
+    read_table,
+    sheet_notes,
+)
 
 CELLS_IN_MEMORY = 25_000_000
 """By default a file with more cells is streamed."""

@@ -8,8 +8,7 @@ from scipy.special import bdtrc
 
 from torchregress._utils.errors import InputError
 from torchregress.model.config import Spec
-from torchregress.tables import Encoder, Rows
-from torchregress.tables.copies import originals
+from torchregress.tables import Encoder, Rows, originals
 
 _KEPT, _FEWEST_MATCHES = 256, 10
 _MOST_TRAINED = 0.3

@@ -20,8 +20,7 @@ from torchregress.regions import Box, Region
 from torchregress.report.baseline import model_scores
 from torchregress.report.evidence import Evidence, coverage_bounds
 from torchregress.report.scoring import in_pieces
-from torchregress.tables import Rows
-from torchregress.tables.columns import as_numbers, kind_of
+from torchregress.tables import Rows, as_numbers, kind_of
 
 MOST_COUNTED = 100_000
 """Coverage, widths and errors use at most this many test rows."""

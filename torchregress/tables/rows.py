@@ -52,6 +52,7 @@ class Rows:
         group, split: Labels, (n,).
         time: Numbers, (n,). Dates are seconds since 1970.
         notes: What the user should know about how the rows were chosen.
+        inputs: Inputs of any shape, (n, ...), which a user's own network takes in place of encoded features.
 
     Examples:
         >>> rows = Rows.from_arrays([[0.0], [1.0]], [3.0, 5.0], event=[1, 0])
@@ -69,6 +70,7 @@ class Rows:
     time: np.ndarray | None = None
     split: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
+    inputs: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.features):
