@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchregress.distributions import GaussianMixture
+from torchregress.distributions.point_masses import PointMasses
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import in_units
 
@@ -43,3 +44,13 @@ def test_a_faint_wide_component_does_not_rule_the_mean(skewed):
     plain = GaussianMixture(torch.zeros(1, 1), torch.ones(1, 1, 2), factors[:, :1])
     faint, without = (in_units(each, scaler).mean[0, 0].item() for each in (law, plain))
     assert faint == pytest.approx(without, rel=0.05)
+
+
+@pytest.mark.parametrize("cast", ["bfloat16", "half"])
+def test_a_cast_of_the_module_rounds_neither_the_scaler_nor_the_point_masses(cast):
+    y = 1e9 + torch.randn(200, 1, dtype=torch.float64).clamp(min=0)
+    scaler = TargetScaler(1)
+    scaler.fit(y)
+    module = torch.nn.ModuleList([scaler, PointMasses.fit(y, [y.min()[None]], scaler)])
+    before = {name: value.clone() for name, value in module.state_dict().items()}
+    torch.testing.assert_close(dict(getattr(module, cast)().state_dict()), before, rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """What a loss makes of a network's outputs: a distribution, quantiles or a point.
 
-Each has `point()`, `quantile(levels)`, and `prediction[rows]` for a slice or a tensor of rows.
+Each has its `kind`, `point()`, `quantile(levels)`, `transformed(scaler)`, and `prediction[rows]` for a slice
+or a tensor of rows.
 """
 
 import math
@@ -8,7 +9,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ from torchregress._utils.conformal import require_levels
 from torchregress._utils.errors import InputError
 from torchregress.distributions.law import Law
 from torchregress.distributions.scaling import TargetScaler
-from torchregress.distributions.transformed import Transformed
 
 _SAME_LEVEL = 1e-7
 """Levels this close differ only by rounding, as 0.05 and (1 - 0.9) / 2 do."""
@@ -32,6 +32,8 @@ class Point:
         scale: A typical error, which makes the targets' residuals comparable. It broadcasts to (n, d).
         low, high: The ends of each target's support, as floats or (d,).
     """
+
+    kind: ClassVar[str] = "point"
 
     value: Tensor
     scale: Tensor | float = 1.0
@@ -49,6 +51,18 @@ class Point:
         """Raise `InputError`, since a point has no quantiles."""
         raise InputError("This method predicts a point, not quantiles. Use method=quantile or method=mdn.")
 
+    def transformed(self, scaler: TargetScaler) -> Self:
+        """The prediction in the user's units and float64. Its scale is stretched by the map's local slope.
+
+        Examples:
+            >>> scaler = TargetScaler(1)
+            >>> _ = scaler.centre.fill_(10), scaler.spread.fill_(2)
+            >>> point = Point(torch.ones(1, 1), low=0).transformed(scaler)
+            >>> point.value.item(), point.scale.item(), point.low.item()
+            (12.0, 2.0, 10.0)
+        """
+        return replace(self, value=scaler.decode(self.value), **_in_units(self, self.value, scaler))
+
 
 @dataclass(frozen=True)
 class Quantiles:
@@ -59,6 +73,8 @@ class Quantiles:
         values: Shape (n, levels, d).
         scale, low, high: As for `Point`.
     """
+
+    kind: ClassVar[str] = "quantiles"
 
     levels: tuple[float, ...]
     values: Tensor
@@ -97,6 +113,12 @@ class Quantiles:
             )
         return torch.stack([self._at(level) for level in levels], 1)
 
+    def transformed(self, scaler: TargetScaler) -> Self:
+        """The prediction in the user's units and float64, as for a `Point`."""
+        return replace(
+            self, values=scaler.decode(self.values), **_in_units(self, self.values.mean(1), scaler)
+        )
+
     def _at(self, level: float) -> Tensor:
         distances = [abs(level - fitted) for fitted in self.levels]
         if min(distances) <= _SAME_LEVEL or len(self.levels) == 1:
@@ -114,28 +136,17 @@ def _scale_of(rows: slice | Tensor, scale: Tensor | float) -> Tensor | float:
     return scale[rows] if isinstance(scale, Tensor) and scale.ndim == 2 and len(scale) > 1 else scale
 
 
-def in_units(prediction: Prediction, scaler: TargetScaler) -> Prediction:
-    """A prediction in the user's units and float64. A scale is stretched by the map's local slope.
-
-    Examples:
-        >>> scaler = TargetScaler(1)
-        >>> _ = scaler.centre.fill_(10), scaler.spread.fill_(2)
-        >>> point = in_units(Point(torch.ones(1, 1), low=0), scaler)
-        >>> point.value.item(), point.scale.item(), point.low.item()
-        (12.0, 2.0, 10.0)
-    """
-    if isinstance(prediction, Law):
-        return Transformed(prediction, scaler)
+def _in_units(prediction: Point | Quantiles, centre: Tensor, scaler: TargetScaler) -> dict[str, Any]:
+    """The ends of the support in the user's units, and the scale times the map's slope at `centre`."""
     low, high = (
         scaler.decode(torch.as_tensor(end).to(scaler.centre)) for end in (prediction.low, prediction.high)
     )
-    if isinstance(prediction, Point):
-        middle = prediction.value
-        prediction = replace(prediction, value=scaler.decode(prediction.value))
-    else:
-        middle = prediction.values.mean(1)
-        prediction = replace(prediction, values=scaler.decode(prediction.values))
-    return replace(prediction, scale=prediction.scale * scaler.log_slope(middle).exp(), low=low, high=high)
+    scale = torch.as_tensor(prediction.scale, dtype=torch.float64, device=scaler.centre.device)
+    return {"scale": scale * scaler.log_slope(centre).exp(), "low": low, "high": high}
+
+
+def in_units(prediction: Prediction, scaler: TargetScaler) -> Prediction:
+    return prediction.transformed(scaler)
 
 
 def as_columns(values: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from torchregress._utils.conformal import exact, rows_needed
 from torchregress._utils.errors import InputError
+from torchregress._utils.layers import Float64Buffers, Resizable
 from torchregress._utils.precision import full_precision, origin, portable
 from torchregress.calibration import inputs
 from torchregress.calibration.quantile import conformal_quantile
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
-from torchregress.calibration.state import Resizable
 from torchregress.regions.base import Region
 from torchregress.regions.delivered import on_device
 
@@ -23,7 +23,7 @@ class UnboundedWarning(UserWarning):
     """Some regions are the whole space, because the calibration rows cannot vouch for less."""
 
 
-class Calibrator(Resizable):
+class Calibrator(Resizable, Float64Buffers):
     """Split conformal prediction: {y : score(y) ≤ q̂} holds a new target with probability ≥ 1 - alpha.
 
     A subclass defines `score` and `region`.
@@ -32,6 +32,11 @@ class Calibrator(Resizable):
         alpha: The share of targets that may be missed. Setting it later ranks the stored scores anew.
 
     Attributes:
+        accepts: The kinds of prediction that it takes, declared by its class: "tensor" (point predictions,
+            (n, d)), "point" (a `Point`, with its scale), "quantiles", "distribution", or "context" (what an
+            SLS frontier reads).
+        boxes: Whether its regions are boxes, so that it gives the intervals and can score censored rows.
+        unbounded: Whether its regions ignore the support, and so must be drawn before a map into a range.
         labels: The groups seen in calibration, as text, in the order of `q_hat`.
         scores: The calibration rows' scores, group after group.
 
@@ -40,6 +45,10 @@ class Calibrator(Resizable):
         >>> calibrator.thresholds(2).tolist()
         [18.0, 18.0]
     """
+
+    accepts: ClassVar[frozenset[str]] = frozenset({"tensor", "quantiles", "distribution"})
+    boxes: ClassVar[bool] = False
+    unbounded: ClassVar[bool] = False
 
     _saved: ClassVar[tuple[str, ...]] = ("alpha", "_aim", "labels", "_sizes")
     _optional: ClassVar[tuple[str, ...]] = ()

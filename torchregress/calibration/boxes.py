@@ -51,6 +51,8 @@ class BoxCalibrator(Calibrator):
         censoring: The least and the greatest limit of left censoring, then those of right censoring, (4, d).
     """
 
+    boxes = True
+
     _optional = ("_scaled", "_levels", "_width")
     _saved = (*Calibrator._saved, "censoring", "_normalized", *_optional)
 

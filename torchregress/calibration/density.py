@@ -44,6 +44,8 @@ class CTI(Calibrator):
         0.9
     """
 
+    accepts = frozenset({"distribution"})
+
     _saved = (*Calibrator._saved, "grid_size", "per_row")
 
     def __init__(self, alpha: float = 0.1, grid_size: int = 500, per_row: bool = False) -> None:
@@ -150,6 +152,9 @@ class EllipsoidConformal(Calibrator):
         >>> round(EllipsoidConformal(alpha=0.1).calibrate(law, law.sample()).q_hat.item())
         2
     """
+
+    accepts = frozenset({"distribution"})
+    unbounded = True
 
     def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
         centres, factors = self._shape(inputs.require_law(y_pred, target, self))

@@ -33,6 +33,8 @@ class SplitConformal(BoxCalibrator):
         (tensor([82.]), tensor([118.]))
     """
 
+    accepts = frozenset({"tensor", "point", "quantiles", "distribution"})
+
     _saved = (*BoxCalibrator._saved, "normalize")
 
     def __init__(
@@ -65,6 +67,8 @@ class CQR(BoxCalibrator):
         (tensor([[-18.]]), tensor([[18.]]))
     """
 
+    accepts = frozenset({"quantiles", "distribution"})
+
     def faces(self, y_pred: Any) -> Faces:
         if isinstance(y_pred, Law | Quantiles):
             return _equal_tailed(y_pred, self)
@@ -91,6 +95,8 @@ class JointBox(BoxCalibrator):
         >>> lower[0].item(), round(upper[0].item())
         (0.0, 2)
     """
+
+    accepts = frozenset({"tensor", "point", "quantiles", "distribution"})
 
     def faces(self, y_pred: Any) -> Faces:
         if isinstance(y_pred, Law):

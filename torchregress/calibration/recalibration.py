@@ -9,11 +9,11 @@ from torch.special import ndtr, ndtri
 
 from torchregress._utils import sampling
 from torchregress._utils.errors import InputError
+from torchregress._utils.layers import Float64Buffers, Resizable
 from torchregress._utils.precision import full_precision, portable
 from torchregress._utils.registry import register
 from torchregress.calibration import inputs
 from torchregress.calibration.jumps import cdf_below
-from torchregress.calibration.state import Resizable
 from torchregress.distributions.law import Law
 from torchregress.distributions.wrappers import Relevelled, Stretched
 
@@ -21,7 +21,7 @@ _REACH = 5.0
 """How far out on the normal scale a single-precision CDF still resolves a tail."""
 
 
-class Recalibration(Resizable):
+class Recalibration(Resizable, Float64Buffers):
     """Fit on held-out rows, then call on a distribution for the corrected `Law`."""
 
     fitted: Tensor

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchregress._utils.errors import InputError
+from torchregress._utils.layers import Float64Buffers, Resizable
 from torchregress._utils.precision import on_any_device
 from torchregress.calibration.inputs import columns
-from torchregress.calibration.state import Resizable
 
 
 @on_any_device
@@ -23,7 +23,7 @@ def effective_sample_size(weights: Tensor) -> float:
     return (weights.sum().square() / weights.square().sum()).item()
 
 
-class DensityRatio(Resizable):
+class DensityRatio(Resizable, Float64Buffers):
     """w(x) = p_new(x) / p_old(x), as the odds of a logistic regression that tells the two samples apart.
 
     The log-odds are linear in each feature and in its square, which follows a change of mean or of spread.

@@ -35,6 +35,8 @@ class SLSConformal(Calibrator):
         0.9
     """
 
+    accepts = frozenset({"context"})
+
     sls_loss: "SLSLoss"
 
     def __init__(self, sls_loss: "SLSLoss", alpha: float = 0.1, grid_size: int = 500) -> None:

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from torchregress._utils.errors import InputError
+from torchregress._utils.internals import attached_trainer
 from torchregress.calibration import Calibrator
 from torchregress.callbacks import checkpoints
 from torchregress.callbacks.held_out import HeldOut, Predict, evaluating, fit, gathered
@@ -152,16 +153,18 @@ class ConformalCalibration(HeldOut):
     def _conditions(self, module: LightningModule) -> tuple[str, ...]:
         """What the scores depend on: digests of the weights, the module's first, and their arithmetic."""
         networks = [module, *checkpoints.borrowed(self.calibrator).values()]
-        precision = "" if module._trainer is None else str(module.trainer.precision)
+        trainer = attached_trainer(module)
+        precision = "" if trainer is None else str(trainer.precision)
         return *(checkpoints.digest(each.state_dict()) for each in networks), precision, module.device.type
 
 
 def _share_buffers(module: LightningModule) -> None:
     """Batch statistics drift apart between processes, and checkpoints keep those of the first."""
-    if module._trainer is not None and module.trainer.world_size > 1 and torch.distributed.is_initialized():
+    trainer = attached_trainer(module)
+    if trainer is not None and trainer.world_size > 1 and torch.distributed.is_initialized():
         names = module.state_dict().keys()
         own = {name: buffer for name, buffer in module.named_buffers() if name in names}
-        first = module.trainer.strategy.broadcast({name: buffer.cpu() for name, buffer in own.items()})
+        first = trainer.strategy.broadcast({name: buffer.cpu() for name, buffer in own.items()})
         for name, buffer in own.items():
             buffer.data.copy_(first[name])
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,9 +13,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import Precision
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from torchregress._utils.errors import InputError, require_known
+from torchregress._utils.internals import attached_trainer, transfer_batch
+from torchregress._utils.loaders import shard
 from torchregress._utils.precision import HALF, portable
 from torchregress.calibration import Calibrator
 
@@ -65,7 +65,7 @@ class HeldOut(Callback):
 
     def predictions(self, module: LightningModule) -> Iterator[Predicted]:
         """This process's batches. Call it under `evaluating`."""
-        for batch in _shard(self.dataloader, *_position(module)):
+        for batch in shard(self.dataloader, *_position(module)):
             y_pred, target, *rest = self._step(module, batch)
             extras = rest[0] if rest else {}
             require_known("entry from predict", extras, ("mask", "groups", "weights", "x"))
@@ -73,9 +73,9 @@ class HeldOut(Callback):
 
     def _step(self, module: LightningModule, batch: Any) -> tuple:
         """`predict`, on the device and in the precision of the Trainer's own steps."""
-        precision = Precision() if module._trainer is None else module.trainer.precision_plugin
-        batch = precision.convert_input(batch)
-        batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
+        trainer = attached_trainer(module)
+        precision = Precision() if trainer is None else trainer.precision_plugin
+        batch = transfer_batch(module, precision.convert_input(batch))
         with precision.forward_context():
             return self.predict(module, batch)
 
@@ -147,45 +147,6 @@ def _as_loaded(target: Any, batch: Any) -> Any:
 
 def _position(module: LightningModule) -> tuple[int, int]:
     """This process's rank, and how many processes there are."""
-    if module._trainer is None or not (dist.is_available() and dist.is_initialized()):
+    if attached_trainer(module) is None or not (dist.is_available() and dist.is_initialized()):
         return 0, 1
     return module.trainer.global_rank, module.trainer.world_size
-
-
-def _shard(loader: Iterable, rank: int, ranks: int) -> Iterable:
-    """A share of the rows. A loader's own sampler may pad with repeats, shuffle, or drop the last rows."""
-    batches = getattr(loader, "batch_sampler", None)
-    if (
-        type(loader) is not DataLoader
-        or isinstance(loader.dataset, IterableDataset)
-        or type(batches) is not BatchSampler
-    ):
-        samplers = (getattr(each, "sampler", None) for each in (loader, batches))
-        if ranks > 1 and any(isinstance(each, DistributedSampler | RandomSampler) for each in samplers):
-            raise InputError(
-                "Give the callback a loader that yields the same rows, in order, on every process."
-            )
-        return islice(loader, rank, None, ranks)
-    return DataLoader(
-        loader.dataset,
-        batches.batch_size,
-        sampler=_rows(batches.sampler, ranks)[rank::ranks],
-        num_workers=loader.num_workers,
-        collate_fn=loader.collate_fn,
-        pin_memory=loader.pin_memory,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-
-
-def _rows(sampler: Iterable[int], ranks: int) -> Sequence[int]:
-    """The rows that a sampler draws from, once each and in order. They may be a part of the data set."""
-    if type(sampler) is RandomSampler:
-        return range(len(sampler.data_source))
-    if type(sampler) is DistributedSampler:
-        return range(len(sampler.dataset))  # type: ignore[arg-type]
-    own = {int(row) if isinstance(row, Tensor) else row for row in sampler}
-    drawn: list[Any] = [own] * ranks
-    if ranks > 1:
-        dist.all_gather_object(drawn, own)
-    return sorted(set().union(*drawn))

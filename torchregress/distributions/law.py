@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch.distributions import Distribution, constraints
 from torchregress._utils.conformal import require_levels
 from torchregress.distributions.expanded import Expanded
 from torchregress.distributions.roots import invert_cdf
+
+if TYPE_CHECKING:
+    from torchregress.distributions.scaling import TargetScaler
 
 EVALUATIONS = 2**15
 """How many points a law is asked about at once, where its rows can be taken in blocks."""
@@ -40,6 +43,8 @@ class Law(Distribution):
         bulk: How many times the usual memory a point takes, so that blocks are that much smaller.
         resolution: How many points stand in for a missing closed form.
     """
+
+    kind: ClassVar[str] = "distribution"
 
     low: Tensor | float = -math.inf
     high: Tensor | float = math.inf
@@ -98,6 +103,13 @@ class Law(Distribution):
         """Each target's quantiles, (n, levels, d)."""
         require_levels(levels)
         return self.icdf(torch.tensor(levels, dtype=torch.float64)[:, None, None]).transpose(0, 1)
+
+    def transformed(self, scaler: "TargetScaler") -> "Law":
+        """The distribution of `scaler.decode(Y)`: this one in the user's units and float64."""
+        # The wrapper is a subclass of this class.
+        from torchregress.distributions.transformed import Transformed
+
+        return Transformed(self, scaler)
 
     def points(self, count: int) -> Tensor:
         """Equally weighted quasi-random draws, (count, n, d), that depend on nothing but the row's law."""

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from torch.special import ndtri
 
+from torchregress._utils.layers import Float64Buffers
 from torchregress.distributions.scaling import TargetScaler
 
 MIN_ROWS = 5
@@ -60,7 +61,7 @@ def find_point_masses(y: Tensor, blocks: Tensor | None = None) -> Tensor:
     return values[found]
 
 
-class OpenedLine(nn.Module):
+class OpenedLine(Float64Buffers):
     """A line for each target, in which each of its `m` point masses is opened into an interval.
 
     Stretch j is the part of the line between intervals j - 1 and j. There a value is only shifted. A stretch
@@ -120,7 +121,7 @@ class OpenedLine(nn.Module):
         return at(self.values, j).where(tied, y)
 
 
-class PointMasses(nn.Module):
+class PointMasses(Float64Buffers):
     """The point masses of `d` targets, at most `m` of each.
 
     Attributes:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from torchregress._utils.layers import Float64Buffers
 from torchregress._utils.linalg import ridge
 
 _WORTH_A_BEND = 0.15
@@ -35,7 +36,7 @@ def soft_clip(u: Tensor, low: Tensor, high: Tensor, softness: Tensor) -> Tensor:
     return (u.clamp(low, high) + softness * (lift - drop)).clamp(low, high)
 
 
-class Range(nn.Module):
+class Range(Float64Buffers):
     """Each target's declared range, and a smooth one-to-one map between it and the real line.
 
     Attributes:
@@ -100,7 +101,7 @@ class Range(nn.Module):
         )
 
 
-class TargetScaler(nn.Module):
+class TargetScaler(Float64Buffers):
     """An increasing map for each target, worked in float64: z = (g(y) - centre) / spread.
 
     Where the knee is finite, g(y) = sinh(λ asinh((y - origin) / knee)) / λ (Jones and Pewsey, 2009). On a
@@ -178,18 +179,19 @@ class TargetScaler(nn.Module):
 
     def encode(self, y: Tensor) -> Tensor:
         """From the user's units to training units, (..., d)."""
-        y = self.range.open(y.to(self.centre))
+        y = self.range.open(y.to(self.centre.device).to(self.centre))
         if self._bent:
             y = y.where(self.knee.isinf(), self._bend(y))
         return (y - self.centre) / self.spread
 
     def decode(self, z: Tensor) -> Tensor:
         """From training units to the user's, (..., d)."""
-        g = self.centre + self.spread * z
+        g = self.centre + self.spread * z.to(self.centre.device)
         return self.range.confine(self._unbend(g) if self._bent else g)
 
     def log_slope(self, z: Tensor) -> Tensor:
         """log dy/dz for each target, (..., d)."""
+        z = z.to(self.centre.device)
         # On an accelerator, reading `affine` would stall every step of SLS's training.
         if z.is_cpu and self.affine:
             return self.spread.log().expand(z.shape)
