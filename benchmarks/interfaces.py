@@ -28,7 +28,7 @@ from benchmarks.timing import process, timed
 from torchregress import Regressor, load
 from torchregress.cli import main
 from torchregress.data import Batches
-from torchregress.losses import Loss
+from torchregress.losses import Loss, Objective
 from torchregress.methods import RegressionModule
 from torchregress.methods.module import ADAMW
 from torchregress.model import Model, build_loss
@@ -62,7 +62,9 @@ def plain_loop(model: Model, batches: Batches) -> None:
     optimizer = ADAMW(model.parameters())
     for batch in islice((batch for _ in range(STEPS) for batch in batches), STEPS):
         optimizer.zero_grad()
-        model.loss.objective(model.loss.outputs(model.backbone, batch), batch).mean().backward()
+        Objective.of(model.loss).training_loss(
+            Objective.of(model.loss).outputs(model.backbone, batch), batch
+        ).mean().backward()
         optimizer.step()
 
 

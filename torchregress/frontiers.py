@@ -215,7 +215,11 @@ class QuantileNetwork(nn.Module):
         super().__init__()
         self.context_dim = context_dim
         self.net = perceptron(context_dim, hidden_dim, 3)
-        self.log_start = nn.Parameter(torch.tensor(start, dtype=torch.get_default_dtype()).log())
+        self.start_at(start)
+
+    def start_at(self, thresholds: tuple[float, ...]) -> None:
+        """Set the thresholds of the untrained network."""
+        self.log_start = nn.Parameter(torch.tensor(thresholds, dtype=torch.get_default_dtype()).log())
 
     def forward(self, context: Tensor) -> Tensor:
         raw = self.log_start + self.net(context[..., -self.context_dim :]).to(context.dtype)

@@ -14,6 +14,7 @@ from torchregress.losses import (
     ContrastiveFlowLoss,
     NeuralRatioLoss,
     NormalizingFlowLoss,
+    Objective,
     build_ratio_classifier,
     create_flow_model,
 )
@@ -40,10 +41,10 @@ def started(loss, d, n=2000):
     """The outputs of the closed-form start, where y ~ N(0, I) and x ~ N(y, I / 4)."""
     y = torch.randn(n, d)
     batch = {"x": y + 0.5 * torch.randn(n, d), "y": y}
-    slopes, intercepts = loss.start(batch)
+    slopes, intercepts = Objective.of(loss).start(batch)
     outputs = intercepts.repeat(2, n, 1)
     outputs[..., :d] += batch["x"] @ slopes
-    loss.finish(outputs, batch)
+    Objective.of(loss).finish(outputs, batch)
     return outputs, batch
 
 
@@ -189,7 +190,7 @@ def test_ratio_law_starts_at_the_gaussian_posterior(make):
 def test_members_share_no_parameters(kind):
     loss = shaken(kind(d=2, members=2))
     outputs, batch = started(loss, d=2, n=50)
-    loss.objective(outputs, batch)[0].sum().backward()
+    Objective.of(loss).training_loss(outputs, batch)[0].sum().backward()
     for parameter in loss.parameters():
         assert parameter.grad[0].any() and not parameter.grad[1].any()
 

@@ -5,9 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from torchregress.losses import Objective
+
 
 def fit_linear(loss, batch, iterations=100):
-    slopes, intercepts = (part.clone().contiguous().requires_grad_() for part in loss.start(batch))
+    slopes, intercepts = (
+        part.clone().contiguous().requires_grad_() for part in Objective.of(loss).start(batch)
+    )
 
     def network(x):
         outputs = torch.nn.functional.pad(x @ slopes, (0, len(intercepts) - slopes.shape[1])) + intercepts
@@ -15,7 +19,10 @@ def fit_linear(loss, batch, iterations=100):
 
     def closure():
         optimiser.zero_grad()
-        value = (loss.objective(loss.outputs(network, batch), batch) * batch.get("weight", 1)).mean()
+        value = (
+            Objective.of(loss).training_loss(Objective.of(loss).outputs(network, batch), batch)
+            * batch.get("weight", 1)
+        ).mean()
         value.backward()
         return value.detach()
 
@@ -24,8 +31,8 @@ def fit_linear(loss, batch, iterations=100):
     optimiser.step(closure)
     after = closure()
     with torch.no_grad():
-        outputs = loss.outputs(network, batch)
-        loss.finish(outputs, batch)
+        outputs = Objective.of(loss).outputs(network, batch)
+        Objective.of(loss).finish(outputs, batch)
     return SimpleNamespace(
         slopes=slopes.detach(),
         intercepts=intercepts.detach(),

@@ -13,7 +13,7 @@ from torchregress import losses
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import registered
 from torchregress.distributions.law import Law
-from torchregress.losses import Likelihood, Loss
+from torchregress.losses import Likelihood, Loss, Objective
 from torchregress.losses.noisy_inputs import NoisyInputLoss
 from torchregress.predictions import Point
 
@@ -59,7 +59,7 @@ def bare(cls, n=6, d=2, reduction="mean"):
     call = loss = build(cls, d, reduction=reduction)
     y_pred, y = torch.randn(n, loss.n_outputs(d)), targets(loss, torch.ones(n, d))
     if isinstance(loss, losses.LDSLoss | losses.DensityWeightedLoss):
-        loss.start({"x": torch.randn(n, 1), "y": y})
+        Objective.of(loss).start({"x": torch.randn(n, 1), "y": y})
     if cls is losses.SIMEXLoss:
         y_pred = y_pred[:, :d].contiguous()
     if cls is losses.MultivariateGaussianLoss:
@@ -199,14 +199,14 @@ def test_a_method_fits_predicts_and_reloads(cls, d, fit):
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     new = {name: batch[name] for name in ("x", "exposure", "x_error") if name in batch}
     with torch.inference_mode():
-        for hook in ("objective", "criterion"):
-            both = getattr(fresh, hook)(fresh.outputs(members, batch), batch)
+        for hook in ("training_loss", "validation_loss"):
+            both = getattr(Objective.of(fresh), hook)(Objective.of(fresh).outputs(members, batch), batch)
             assert both.shape == (2, 60)
-            assert_close(both[:1], getattr(loss, hook)(fitted.outputs, batch))
-        predicted = summary(fresh.predict(fresh.outputs(members, new)))
+            assert_close(both[:1], getattr(Objective.of(loss), hook)(fitted.outputs, batch))
+        predicted = summary(fresh.predict(Objective.of(fresh).outputs(members, new)))
         assert len(predicted) == 60
         assert predicted.isfinite().all()
-        assert_close(predicted, summary(loss.predict(loss.outputs(members, new))))
+        assert_close(predicted, summary(loss.predict(Objective.of(loss).outputs(members, new))))
 
 
 @every_method
@@ -225,6 +225,8 @@ def test_a_likelihood_is_judged_by_its_own_law(cls):
     """A deviance differs from it by a term in y alone."""
     loss = build(cls, 2)
     outputs, y = torch.randn(2, 5, loss.n_outputs(2)), targets(loss, torch.ones(5, 2))
-    gap = loss.criterion(outputs, {"y": y}) + loss.distribution(outputs).log_prob(y).sum(-1)
+    gap = Objective.of(loss).validation_loss(outputs, {"y": y}) + loss.distribution(outputs).log_prob(y).sum(
+        -1
+    )
     expected = gap[0] if isinstance(loss, losses.TweedieLoss) else torch.zeros(5)
     assert_close(gap[1], expected, atol=1e-4, rtol=1e-4)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torchregress import losses as L
 from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
 from torchregress.distributions.counts import NegativeBinomial, ZeroInflatedPoisson
+from torchregress.losses import Objective
 from torchregress.losses.trimmed import robust_start
 
 
@@ -57,7 +58,7 @@ def test_the_adaptive_loss_learns_its_shape():
     x, shapes = torch.randn(1000, 1), []
     for noise in (torch.randn(1000, 1), torch.empty(1000, 1).cauchy_()):
         loss = L.AdaptiveRobustLoss()
-        loss.start({"x": x, "y": x + noise})
+        Objective.of(loss).start({"x": x, "y": x + noise})
         shapes.append(loss.alpha.item())
     assert shapes[0] > 1.8
     assert shapes[1] < 0.2
@@ -100,7 +101,7 @@ def test_amount_fits_recover_the_dispersion_and_match_the_total(loss, family, fi
     near(fitted.slopes, [0.5, 0.5], 0.1)
     near(loss.log_dispersion, [-2, 1], 0.1)
     biased = fitted.outputs + torch.tensor([0.2, 0.6])[:, None, None]
-    loss.finish(biased, {"x": x, "y": y, "weight": weight})
+    Objective.of(loss).finish(biased, {"x": x, "y": y, "weight": weight})
     assert_close(weight @ loss.distribution(biased).mean.mean(0), weight @ y, rtol=1e-4, atol=0)
 
 

@@ -6,7 +6,7 @@ from torch.distributions import MultivariateNormal
 
 from torchregress._utils.errors import InputError
 from torchregress.distributions import GaussianMixture
-from torchregress.losses import AnchoredMixtureLoss, MDNLoss, MixtureDensityLoss
+from torchregress.losses import AnchoredMixtureLoss, MDNLoss, MixtureDensityLoss, Objective
 
 
 @pytest.mark.parametrize("covariance_type", ["diagonal", "full"])
@@ -50,7 +50,7 @@ def test_the_wrong_number_of_outputs_is_named():
 @pytest.mark.parametrize("d", [1, 2, 5])
 def test_the_anchored_loss_is_the_likelihood_of_its_prediction(mode, d):
     loss = AnchoredMixtureLoss(d, K=3, mode=mode, reduction="none")
-    loss.start({"x": torch.randn(200, 2), "y": torch.randn(200, d) @ torch.randn(d, d)})
+    Objective.of(loss).start({"x": torch.randn(200, 2), "y": torch.randn(200, d) @ torch.randn(d, d)})
     outputs, y = 0.3 * torch.randn(6, loss.n_outputs(d)), 0.3 * torch.randn(6, d)
     torch.testing.assert_close(
         loss(outputs, y), -loss.predict(outputs[None]).log_prob(y), rtol=1e-3, atol=1e-3

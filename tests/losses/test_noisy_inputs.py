@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from torchregress import losses as L
 from torchregress._utils.errors import InputError
+from torchregress.losses import Objective
 
 
 def noisy_line(n):
@@ -72,7 +73,7 @@ def test_which_methods_remove_attenuation(cls, expected, fit):
     fitted = fit(loss, {"x": x, "y": y, "x_error": torch.full_like(x, 0.5)})
     assert fitted.slopes.item() == pytest.approx(expected, abs=0.06)
     new = {"x": torch.zeros(2, 1), "x_error": torch.tensor([[0.0], [1.0]])}
-    variance = loss.distribution(loss.outputs(fitted.network, new)).variance.flatten()
+    variance = loss.distribution(Objective.of(loss).outputs(fitted.network, new)).variance.flatten()
     assert_close(variance[1] - variance[0], fitted.slopes[0, 0] ** 2)
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from tests.losses.test_conformance import CLASSES, bare
 from torchregress import losses
-from torchregress.losses import Loss
+from torchregress.losses import Loss, Objective
 from torchregress.losses.point import PointLoss
 
 
@@ -98,10 +98,12 @@ def test_only_the_first_step_copies_from_the_host(loss, monkeypatch):
     }
 
     def step():
-        loss.objective(loss.outputs(lambda x: network(x)[None], batch), batch).sum().backward()
+        Objective.of(loss).training_loss(
+            Objective.of(loss).outputs(lambda x: network(x)[None], batch), batch
+        ).sum().backward()
 
     with torch.inference_mode():
-        loss.objective(loss.outputs(lambda x: network(x)[None], batch), batch)
+        Objective.of(loss).training_loss(Objective.of(loss).outputs(lambda x: network(x)[None], batch), batch)
     for owner, name in ((torch, "tensor"), (torch, "randn"), (torch.Tensor, "new_tensor")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("A step made a tensor on the host."))
     step()

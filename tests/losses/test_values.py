@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from torchregress import losses as L
 from torchregress._utils.errors import InputError
+from torchregress.losses import Objective
 
 
 def t(*values):
@@ -123,7 +124,9 @@ def test_far_censoring_still_pulls_the_right_way(cls, z):
 def test_intervals_stay_finite_at_extreme_outputs(cls):
     ends = torch.tensor([[1, 1], [1, 2], [1, math.inf], [-math.inf, 1], [0, 1], [-math.inf, math.inf]])
     outputs = torch.cartesian_prod(*[torch.tensor([-100.0, 0, 100])] * 2)[:, None].repeat(1, 6, 1)
-    values = cls().objective(outputs.requires_grad_(), {"lower": ends[:, :1], "upper": ends[:, 1:]})
+    values = Objective.of(cls()).training_loss(
+        outputs.requires_grad_(), {"lower": ends[:, :1], "upper": ends[:, 1:]}
+    )
     assert values.isfinite().all()
     assert torch.autograd.grad(values.sum(), outputs)[0].isfinite().all()
 
@@ -159,7 +162,7 @@ def test_lds_weights_match_a_smoothed_histogram(name, kernel):
     ("call", "message"),
     [
         (lambda: L.TweedieLoss(0.5), "p must"),
-        (lambda: L.TweedieLoss(2.5).start({}), "distribution"),
+        (lambda: Objective.of(L.TweedieLoss(2.5)).start({}), "distribution"),
         (lambda: L.GammaLoss()(t(0), t(0)), "above 0"),
         (lambda: L.TweedieLoss()(t(0), t(-1)), "at least 0"),
         (lambda: L.NegativeBinomialNLLLoss()(t(0), t(1), theta=0), "theta"),
@@ -173,7 +176,7 @@ def test_lds_weights_match_a_smoothed_histogram(name, kernel):
         (lambda: L.PropensityWeightedLoss()(t(0), t(0), t(2)), "probabilities"),
         (lambda: L.AFTLoss()(NORMAL, t(1), t(2)), "censoring"),
         (lambda: L.AFTLoss()(NORMAL, t(1), None, t(3), t(2)), "lower bound"),
-        (lambda: L.MultivariateGaussianLoss().start({}), "multivariate_gaussian"),
+        (lambda: Objective.of(L.MultivariateGaussianLoss()).start({}), "multivariate_gaussian"),
     ],
 )
 def test_bad_settings_are_refused(call, message):

@@ -5,8 +5,9 @@ from pkgutil import iter_modules
 from typing import Any
 
 from torchregress.losses.base import Likelihood, Loss
+from torchregress.losses.objective import Objective
 
-__all__ = ["Likelihood", "Loss"]
+__all__ = ["Likelihood", "Loss", "Objective"]
 
 # A new loss then takes one file, with no list to extend.
 for _found in iter_modules(__path__):

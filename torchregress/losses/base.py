@@ -1,25 +1,24 @@
-"""What every loss shares: masks, weights, reductions, and the hooks that make it a method."""
+"""What every loss shares: masks, weights, reductions, and the facts that it declares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError, unknown
-from torchregress._utils.linalg import ridge
 from torchregress._utils.precision import Conversion, full_precision, promoted, unrounded
 from torchregress.distributions.ensemble import Ensemble
+from torchregress.losses.objective import Objective
 from torchregress.predictions import Point, Prediction, as_columns
 
 
 class Loss(nn.Module):
     """A loss for anyone's loop, called as `loss(y_pred, target, mask=None, weights=None)`.
 
-    The mean is Σ w ℓ / Σ w over the entries whose mask is true. A subclass defines `pointwise`. The other
-    hooks say how it trains and predicts as a method; their defaults suit a point prediction.
+    The mean is Σ w ℓ / Σ w over the entries whose mask is true. A subclass defines `pointwise`, and
+    declares the attributes below where their defaults, which suit a point prediction, are not true of it.
 
     A call computes in at least float32: it promotes half-precision arguments and suspends autocast. Casting
     a module to half precision leaves its losses' parameters and buffers as they are.
@@ -28,11 +27,16 @@ class Loss(nn.Module):
         reduction: "mean", "sum", or "none", which leaves 0 at masked entries.
 
     Attributes:
+        predicts: What `predict` returns: a "point", "quantiles", "expectiles" or a "distribution". For
+            "region" it is the context that the loss's `region` takes.
         support: The targets that it accepts. Real ones are centred and scaled before training, positive
             ones only scaled, and whole numbers left alone.
         roles: The optional entries of a `Batch` that it reads, besides `weight`.
         log_link: Whether its locations are logarithms.
-        head: What constrains a point or quantiles when it serves as a method.
+        robust: Whether its fit resists outliers in the targets.
+        monotone: Whether a monotone backbone makes its predictions monotone.
+        mass_at_zero: Whether its distribution gives a target of exactly 0 a probability.
+        objective_type: The `Objective` that trains it as a method.
 
     Examples:
         >>> from torchregress.losses import MSELoss
@@ -41,10 +45,14 @@ class Loss(nn.Module):
         tensor(3.)
     """
 
+    predicts: str = "point"
     support: constraints.Constraint = constraints.real
     roles: frozenset[str] = frozenset()
     log_link: bool = False
-    head: Callable[[Tensor], Tensor] | None = None
+    robust: bool = False
+    monotone: bool = True
+    mass_at_zero: bool = False
+    objective_type: type[Objective] = Objective
 
     def __init__(self, reduction: str = "mean") -> None:
         super().__init__()
@@ -146,40 +154,6 @@ class Loss(nn.Module):
         """
         return d
 
-    def screen(self, batch: Batch) -> Batch:
-        """The rows that the linear model is fitted to. A network still trains on all of them."""
-        return batch
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """A first linear model of the training rows: slopes (p, n_locations) and intercepts (n_outputs,).
-
-        Training refines it on `objective` before the network starts from zero on top of it. This is also
-        the place to fit what the loss keeps in buffers, such as a robust scale.
-        """
-        slopes, intercepts, _ = least_squares(batch, batch["y"])
-        d = len(intercepts)
-        return slopes, nn.functional.pad(intercepts, (0, self.n_outputs(d) - d))
-
-    def outputs(self, network: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-        """Run the network, in training and in prediction: (members, n, outputs).
-
-        The network takes (n, p) or (members, n, p). Override this to add an offset or to differentiate it.
-        """
-        outputs = network(batch["x"])
-        return outputs if self.head is None else self.head(outputs)
-
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """What training minimises for each member and row, before row weights: (members, n)."""
-        y = batch["y"].expand(*outputs.shape[:-1], -1)
-        return self.pointwise(outputs, y).reshape(*outputs.shape[:-1], -1).sum(-1)
-
-    def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """What validation judges, shaped like `objective`."""
-        return self.objective(outputs, batch)
-
-    def finish(self, outputs: Tensor, batch: Batch) -> None:
-        """Fit what needs the trained network's outputs on the training rows, such as a dispersion."""
-
     def predict(self, outputs: Tensor) -> Prediction:
         """Pool the members' outputs, (members, n, outputs), into one prediction in training units."""
         return Point(outputs.mean(0))
@@ -188,13 +162,11 @@ class Loss(nn.Module):
         """Each member's own prediction. Override this if the loss holds weights for each member."""
         return [self.predict(member) for member in outputs.split(1)]
 
-    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
-        """The coefficients of a linear model's prediction, from those of its locations."""
-        return slopes, intercepts
-
 
 class Likelihood(Loss):
     """The loss -log p(target), for a subclass that defines `distribution` and `n_outputs`."""
+
+    predicts = "distribution"
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """Each target's own distribution, with a `cdf`: batch shape (..., n, d) from (..., n, outputs)."""
@@ -266,19 +238,6 @@ def whole_rows(mask: Tensor, values: Tensor) -> Tensor:
     if not torch.equal(rows := mask.all(-1), mask.any(-1)):
         raise InputError("A joint loss cannot use part of a row. Mask all of a row's targets or none.")
     return rows
-
-
-def average(values: Tensor, batch: Batch) -> Tensor:
-    """The mean over the rows of `values`, (n, d), under the batch's weights."""
-    if "weight" not in batch:
-        return values.mean(0)
-    return (batch["weight"] / batch["weight"].sum()).to(values) @ values
-
-
-def least_squares(batch: Batch, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The slopes (p, d), intercepts (d,) and residuals (n, d) of a ridge regression of `y` on the batch."""
-    slopes, intercepts, _ = ridge(batch["x"], y, batch.get("weight"))
-    return slopes, intercepts, y - batch["x"] @ slopes - intercepts
 
 
 def positive(name: str, value: float) -> float:

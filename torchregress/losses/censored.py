@@ -12,10 +12,27 @@ from torchregress._utils.errors import InputError
 from torchregress._utils.registry import register
 from torchregress.distributions.location import Gaussian, Tailed
 from torchregress.distributions.survival import LogNormal, Weibull, censored_log_prob
-from torchregress.losses.base import Likelihood, Loss, average, least_squares, parts, same_shape
-from torchregress.losses.quantile import QuantileLoss, shifted_start
+from torchregress.losses.base import Likelihood, Loss, parts, same_shape
+from torchregress.losses.objective import Objective, average, least_squares
+from torchregress.losses.quantile import QuantileLoss, QuantileObjective
 
 __all__ = ["AFTLoss", "CensoredGaussianNLLLoss", "CensoredQuantileLoss", "WeibullAFTLoss"]
+
+
+class CensoredObjective(Objective):
+    """Trains on the rows' intervals. Its other steps see a finite value in each interval's place."""
+
+    loss: "CensoredLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return super().start(batch | {"y": imputed(*batch_ends(batch))})
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        lower, upper = (end.expand(*outputs.shape[:-1], -1) for end in batch_ends(batch))
+        return self.loss.between(outputs, lower, upper).sum(-1)
+
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        super().finish(outputs, batch | {"y": imputed(*batch_ends(batch))})
 
 
 class CensoredLoss(Loss):
@@ -27,6 +44,7 @@ class CensoredLoss(Loss):
     """
 
     roles = frozenset({"lower", "upper"})
+    objective_type: type[Objective] = CensoredObjective
 
     def between(self, y_pred: Any, lower: Tensor, upper: Tensor) -> Tensor:
         """Each entry's loss, given ends that are equal where it was seen, and may be infinite."""
@@ -82,9 +100,16 @@ class CensoredLoss(Loss):
         lower, upper = (target, target) if codes is None else ends(target, codes)
         return low.where(bounded, lower), high.where(bounded, upper)
 
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        lower, upper = (end.expand(*outputs.shape[:-1], -1) for end in batch_ends(batch))
-        return self.between(outputs, lower, upper).sum(-1)
+
+class LocationScaleObjective(CensoredObjective):
+    """Starts from a Gaussian fit: a log variance of y, or under a log link a log scale of log y."""
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        log_link = self.loss.log_link
+        y = imputed(*(end.clamp(min=0).log() if log_link else end for end in batch_ends(batch)))
+        slopes, intercepts, residuals = least_squares(batch, y)
+        log_variance = average(residuals.square(), batch).clamp(min=1e-5).log()
+        return slopes, torch.cat([intercepts, log_variance / 2 if log_link else log_variance])
 
 
 class CensoredLikelihood(CensoredLoss, Likelihood):
@@ -123,13 +148,11 @@ class CensoredGaussianNLLLoss(CensoredLikelihood):
         tensor([1.7371, 1.1759, 0.3689])
     """
 
+    objective_type = LocationScaleObjective
+
     def distribution(self, outputs: Any) -> Gaussian:
         mean, log_variance = parts(outputs)
         return Gaussian(mean, log_variance.clamp(-14, 30))
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slopes, intercepts, log_variance = gaussian_start(batch, stand_ins(*batch_ends(batch)))
-        return slopes, torch.cat([intercepts, log_variance])
 
 
 @register
@@ -145,16 +168,12 @@ class AFTLoss(CensoredLikelihood):
 
     support = constraints.positive
     log_link = True
+    objective_type = LocationScaleObjective
     family: type[LogNormal | Weibull] = LogNormal
 
     def distribution(self, outputs: Any) -> Tailed:
         loc, log_scale = parts(outputs)
         return self.family(loc, log_scale.clamp(-7, 15))
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        log_times = stand_ins(*(end.clamp(min=0).log() for end in batch_ends(batch)))
-        slopes, intercepts, log_variance = gaussian_start(batch, log_times)
-        return slopes, torch.cat([intercepts, log_variance / 2])
 
 
 @register
@@ -169,6 +188,12 @@ class WeibullAFTLoss(AFTLoss):
     family = Weibull
 
 
+class CensoredQuantileObjective(CensoredObjective, QuantileObjective):
+    """The steps of a quantile, on intervals."""
+
+    loss: "CensoredQuantileLoss"
+
+
 @register
 class CensoredQuantileLoss(CensoredLoss, QuantileLoss):
     """q max(lower - ŷ, 0) + (1 - q) max(ŷ - upper, 0): the least pinball loss that an interval allows.
@@ -181,18 +206,14 @@ class CensoredQuantileLoss(CensoredLoss, QuantileLoss):
         tensor([0.9000, 0.0000])
     """
 
+    objective_type = CensoredQuantileObjective
+
     def between(self, y_pred: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         same_shape(y_pred.shape, lower)
         return self.level * (lower - y_pred).relu() + (1 - self.level) * (y_pred - upper).relu()
 
     def beyond(self, y_pred: Tensor, target: Tensor, censoring: Tensor) -> Tensor:
         return self.pointwise(y_pred, target) * (censoring * (target - y_pred.detach()) >= 0)
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return shifted_start(batch | {"y": stand_ins(*batch_ends(batch))}, [self.level])
-
-    def finish(self, outputs: Tensor, batch: Batch) -> None:
-        super().finish(outputs, {"y": stand_ins(*batch_ends(batch))})
 
 
 def ends(target: Tensor, censoring: Tensor) -> tuple[Tensor, Tensor]:
@@ -205,12 +226,6 @@ def batch_ends(batch: Batch) -> tuple[Tensor, Tensor]:
     return (batch["lower"], batch["upper"]) if "lower" in batch else (batch["y"], batch["y"])
 
 
-def stand_ins(lower: Tensor, upper: Tensor) -> Tensor:
+def imputed(lower: Tensor, upper: Tensor) -> Tensor:
     """A finite value for each interval: the mean of its finite ends, or 0 if it has none."""
     return torch.stack([lower, upper]).nan_to_num(math.nan, math.nan, math.nan).nanmean(0).nan_to_num(0)
-
-
-def gaussian_start(batch: Batch, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A ridge fit's slopes, intercepts and log residual variances."""
-    slopes, intercepts, residuals = least_squares(batch, y)
-    return slopes, intercepts, average(residuals.square(), batch).clamp(min=1e-5).log()

@@ -14,9 +14,45 @@ from torchregress.distributions.members import MemberLinear, for_members
 from torchregress.distributions.ratio import Reference
 from torchregress.losses.base import same_shape
 from torchregress.losses.flow import NormalizingFlowLoss
-from torchregress.losses.ratio import Contrast, negatives_by_row, perceptron, pick_first, silenced
+from torchregress.losses.ratio import (
+    Contrast,
+    ContrastObjective,
+    negatives_by_row,
+    perceptron,
+    pick_first,
+    silenced,
+)
 
 __all__ = ["ContrastiveFlowLoss"]
+
+
+class ContrastiveFlowObjective(ContrastObjective):
+    """Starts from summaries that are linear in x, with a distribution that is Gaussian and linear in y."""
+
+    loss: "ContrastiveFlowLoss"
+
+    @torch.no_grad()
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.require_parts()
+        if self.loss.margin:
+            raise InputError("A margin distorts the posterior that this method predicts. Set margin=0.")
+        x, y, d = batch["x"], batch["y"], batch["y"].shape[1]
+        # The first d summaries start as the regression of y on x, which suffices in a linear Gaussian model.
+        slopes = ridge(x, y, batch.get("weight"))[0]
+        slopes = slopes / (x @ slopes).std(0).clamp(min=1e-12)
+        intercepts = nn.functional.pad(-x.mean(0) @ slopes, (0, d))
+        summaries = nn.functional.pad(x @ slopes, (0, d)) + intercepts
+        gain, whitening = Whitening.start(y, summaries, floor=0.01)
+        whitening[2 * d : 3 * d] -= math.log(self.loss.temperature) / 2
+        # The other d start at zero, as all do without a linear signal. Such a summary gets a unit scale, and
+        # a mean that depends a little on y, without which it would have no gradient.
+        constant = (summaries == 0).all(0)
+        whitening[2 * d : 4 * d].masked_fill_(constant, 0)
+        gain = gain.where(~constant, 0.1 * torch.eye(d).repeat(1, 2).to(gain))
+        linear = self.loss.linear
+        linear.weight[..., : len(whitening)] = nn.functional.pad(gain, (0, len(whitening) - 2 * d))
+        linear.bias[..., : len(whitening)] = whitening
+        return slopes, intercepts
 
 
 @register
@@ -46,6 +82,8 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
         >>> round(value.exp().item(), 3)  # A new flow cannot tell the five hypotheses apart.
         5.0
     """
+
+    objective_type = ContrastiveFlowObjective
 
     def __init__(
         self,
@@ -121,26 +159,6 @@ class ContrastiveFlowLoss(Contrast, NormalizingFlowLoss):
 
     def n_outputs(self, d: int) -> int:
         return 2 * d
-
-    @torch.no_grad()
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        self._check_method()
-        if self.margin:
-            raise InputError("A margin distorts the posterior that this method predicts. Set margin=0.")
-        x, y, d = batch["x"], batch["y"], batch["y"].shape[1]
-        # The first d summaries start as the regression of y on x, which suffices in a linear Gaussian model.
-        slopes = ridge(x, y, batch.get("weight"))[0]
-        slopes = slopes / (x @ slopes).std(0).clamp(min=1e-12)
-        intercepts = nn.functional.pad(-x.mean(0) @ slopes, (0, d))
-        summaries = nn.functional.pad(x @ slopes, (0, d)) + intercepts
-        gain, whitening = Whitening.start(y, summaries, floor=0.01)
-        whitening[2 * d : 3 * d] -= math.log(self.temperature) / 2
-        whitening[3 * d : 4 * d] = 0
-        # The other d start at zero, and would get no gradient unless their mean depended a little on y.
-        gain[:, d:] = 0.1 * torch.eye(d)
-        self.linear.weight[..., : len(whitening)] = nn.functional.pad(gain, (0, len(whitening) - 2 * d))
-        self.linear.bias[..., : len(whitening)] = whitening
-        return slopes, intercepts
 
     def score(self, outputs: Tensor, y: Tensor) -> Tensor:
         law = Whitened(self.flow, self.linear(y) + self.encoder(y), outputs.shape[-1])

@@ -11,12 +11,29 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.precision import constant
 from torchregress._utils.registry import register
 from torchregress.losses.attenuation import RegressionCalibration, extrapolation, shrunk
-from torchregress.losses.base import average, least_squares
-from torchregress.losses.noisy_inputs import FunctionalEIVLoss, Network, require_errors
-from torchregress.losses.point import MSELoss
+from torchregress.losses.noisy_inputs import FunctionalEIVLoss, NoisyInputObjective, require_errors
+from torchregress.losses.objective import Network, average
+from torchregress.losses.point import MSELoss, PointObjective
 from torchregress.predictions import Prediction
 
 __all__ = ["RegressionCalibrationLoss", "SIMEXLoss"]
+
+
+class RegressionCalibrationObjective(NoisyInputObjective):
+    """Fits a Gaussian to the true inputs, and runs the network at their conditional means."""
+
+    loss: "RegressionCalibrationLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, variance = batch["x"], average(require_errors(batch).square(), batch)
+        fitted = RegressionCalibration(variance.sqrt()).fit(x)
+        self.loss.x_mean, self.loss.x_covariance = fitted.mean_.to(x), fitted.covariance_.to(x)
+        return super().start(batch)
+
+    def inputs(self, network: Network, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:
+        copies, d, x_noise, y_noise = super().inputs(network, batch)
+        x, covariance = shrunk(batch["x"], x_noise, self.loss.x_mean, self.loss.x_covariance)
+        return x.expand_as(copies), d, covariance, y_noise
 
 
 @register
@@ -34,6 +51,7 @@ class RegressionCalibrationLoss(FunctionalEIVLoss):
         torch.Size([])
     """
 
+    objective_type = RegressionCalibrationObjective
     x_mean: Tensor
     x_covariance: Tensor
 
@@ -42,16 +60,49 @@ class RegressionCalibrationLoss(FunctionalEIVLoss):
         for name in ("x_mean", "x_covariance"):
             self.register_buffer(name, torch.zeros(0))
 
+
+class SIMEXObjective(PointObjective):
+    """Trains the output for each λ on inputs with that much noise added.
+
+    Its outputs are blocks of d means: the extrapolated ones, those for λ = 0, and for each other λ those at
+    two opposite draws of the noise. Rows without targets need only the first block, which fills the others.
+    """
+
+    loss: "SIMEXLoss"
+
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, variance = batch["x"], average(require_errors(batch).square(), batch)
-        fitted = RegressionCalibration(variance.sqrt()).fit(x)
-        self.x_mean, self.x_covariance = fitted.mean_.to(x), fitted.covariance_.to(x)
+        require_errors(batch)
         return super().start(batch)
 
-    def inputs(self, network: Network, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:
-        copies, d, x_noise, y_noise = super().inputs(network, batch)
-        x, covariance = shrunk(batch["x"], x_noise, self.x_mean, self.x_covariance)
-        return x.expand_as(copies), d, covariance, y_noise
+    def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
+        x, count = batch["x"], len(self.loss.lambdas)
+        clean = network(x)
+        means = self._extrapolate(clean)
+        means = means if head is None else head(means)
+        if "y" not in batch:
+            return means.tile(2 * count)
+        noise = _fixed_noise(x.shape, x.dtype, x.device) * batch["x_error"]
+        blocks = [means, clean.chunk(count, -1)[0]]
+        for index, level in enumerate(self.loss.lambdas[1:], 1):
+            # Opposite draws cancel most of the simulation's own error.
+            both = network(torch.cat([x + level**0.5 * noise, x - level**0.5 * noise]))
+            blocks += both.chunk(count, -1)[index].chunk(2, -2)
+        return torch.cat(blocks, -1)
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        y = batch["y"].unsqueeze(-2)
+        errors = (outputs.unflatten(-1, (-1, y.shape[-1]))[..., 1:, :] - y).square().sum(-1)
+        return (errors[..., 0] + errors[..., 1:].sum(-1) / 2) / len(self.loss.lambdas)
+
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        super().finish(outputs[..., : batch["y"].shape[-1]], batch)
+
+    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
+        return self._extrapolate(slopes), self._extrapolate(intercepts)
+
+    def _extrapolate(self, outputs: Tensor) -> Tensor:
+        weights = constant(tuple(self.loss.weights), outputs)
+        return weights @ outputs.unflatten(-1, (len(weights), -1))
 
 
 @register
@@ -70,6 +121,9 @@ class SIMEXLoss(MSELoss):
     """
 
     roles = frozenset({"x_error"})
+    # The extrapolation has negative weights.
+    monotone = False
+    objective_type = SIMEXObjective
 
     def __init__(
         self, lambdas: Sequence[float] = (1.0, 2.0), extrapolation_order: int = 2, reduction: str = "mean"
@@ -83,47 +137,11 @@ class SIMEXLoss(MSELoss):
     def n_locations(self, d: int) -> int:
         return self.n_outputs(d)
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        require_errors(batch)
-        slopes, intercepts, _ = least_squares(batch, batch["y"])
-        return slopes.repeat(1, len(self.lambdas)), intercepts.repeat(len(self.lambdas))
-
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
-        """The extrapolated means, and last the row's loss, which is 0 without targets."""
-        clean = network(batch["x"])
-        means = self._extrapolate(clean)
-        losses = self._losses(network, clean, batch) if "y" in batch else 0 * means[..., 0]
-        return torch.cat([means if self.head is None else self.head(means), losses[..., None]], -1)
-
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return outputs[..., -1]
-
-    def finish(self, outputs: Tensor, batch: Batch) -> None:
-        super().finish(outputs[..., :-1], batch)
-
     def predict(self, outputs: Tensor) -> Prediction:
-        return super().predict(outputs[..., :-1])
+        return super().predict(outputs.chunk(2 * len(self.lambdas), -1)[0])
 
     def interpret(self, y_pred: Tensor) -> Tensor:
         return y_pred
-
-    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
-        return self._extrapolate(slopes), self._extrapolate(intercepts)
-
-    def _extrapolate(self, outputs: Tensor) -> Tensor:
-        return constant(tuple(self.weights), outputs) @ outputs.unflatten(-1, (len(self.lambdas), -1))
-
-    def _losses(self, network: Network, clean: Tensor, batch: Batch) -> Tensor:
-        x, y, count = batch["x"], batch["y"], len(self.lambdas)
-        noise = _fixed_noise(x.shape, x.dtype, x.device) * batch["x_error"]
-        total = (clean.chunk(count, -1)[0] - y).square()
-        for index, level in list(enumerate(self.lambdas))[1:]:
-            # Opposite draws cancel most of the simulation's own error.
-            both = network(torch.cat([x + level**0.5 * noise, x - level**0.5 * noise])).chunk(count, -1)[
-                index
-            ]
-            total = total + (both.unflatten(-2, (2, -1)) - y).square().mean(-3)
-        return total.sum(-1) / count
 
 
 @lru_cache(maxsize=4)

@@ -14,12 +14,50 @@ from torchregress._utils.registry import register
 from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
 from torchregress.distributions.counts import Poisson
 from torchregress.distributions.family import LOG_LIMIT, Family, clip
-from torchregress.losses.base import average, common_dtype, same_shape
-from torchregress.losses.rates import RateLoss
+from torchregress.losses.base import common_dtype, same_shape
+from torchregress.losses.objective import average
+from torchregress.losses.rates import RateLoss, RateObjective
 
 __all__ = ["GammaLoss", "InverseGaussianLoss", "PoissonDevianceLoss", "TweedieLoss"]
 
 DISPERSION_ROWS = 20_000
+
+
+class DevianceObjective(RateObjective):
+    """Completes a fitted mean to a distribution, by a factor that corrects the total and a dispersion."""
+
+    loss: "TweedieLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        # A power without a law is refused before training, not after it.
+        self.loss.family(self.loss.log_factor, self.loss.log_dispersion)
+        return super().start(batch)
+
+    @torch.no_grad()
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        means = clip(outputs).double().exp().mean(0)
+        factor = (average(batch["y"].double(), batch) / average(means, batch)).clamp(min=1e-10)
+        self.loss.log_factor = factor.log().to(outputs)
+        if self.loss.p != 1:
+            stride = math.ceil(len(means) / DISPERSION_ROWS)
+            some = {name: column[::stride] for name, column in batch.items()}
+            self.loss.log_dispersion = self.fit_dispersion((means * factor).log()[::stride], some).to(outputs)
+
+    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
+        return slopes, intercepts + self.loss.log_factor
+
+    def fit_dispersion(self, log_mean: Tensor, batch: Batch) -> Tensor:
+        """Each target's most likely log φ, (d,), given the log means, (n, d)."""
+        from scipy.optimize import minimize_scalar
+
+        def cost(log_dispersion: float, j: int) -> float:
+            law = self.loss.family(log_mean[:, j], log_mean.new_tensor(log_dispersion))
+            return -average(law.log_density(batch["y"][:, j].double()), batch).item()
+
+        # The mean deviance is the estimate for small φ, and has the right units for any.
+        rough = (2 * average(self.loss.pointwise(log_mean, batch["y"]), batch)).clamp(min=1e-8).log().tolist()
+        fits = (minimize_scalar(cost, bounds=(r - 3, r + 8), args=(j,)) for j, r in enumerate(rough))
+        return log_mean.new_tensor([fit.x for fit in fits])
 
 
 @register
@@ -29,7 +67,7 @@ class TweedieLoss(RateLoss):
     `y_pred` is log μ. Amounts with exact zeros need 1 < p < 2. The limits p = 1 and 2 are the Poisson and
     Gamma deviances, and p = 0 is (y - μ)²/2, where `y_pred` is μ itself. No law exists for 0 < p < 1.
 
-    A deviance fits the mean alone. As a method, `finish` then scales the means by one factor, so that their
+    A deviance fits the mean alone. As a method it then scales the means by one factor, so that their
     total on the training rows is the actual one, and fits φ by maximum likelihood to complete the law.
 
     Examples:
@@ -37,6 +75,7 @@ class TweedieLoss(RateLoss):
         tensor(2.8284)
     """
 
+    objective_type = DevianceObjective
     log_factor: Tensor
     log_dispersion: Tensor
 
@@ -45,6 +84,7 @@ class TweedieLoss(RateLoss):
         if not (p == 0 or p >= 1):
             raise InputError(f"p must be 0 or at least 1, not {p}. Amounts with zeros need 1 < p < 2.")
         self.p = p
+        self.mass_at_zero = 1 <= p < 2
         if p != 1:
             self.support = (
                 constraints.positive if p >= 2 else constraints.nonnegative if p else constraints.real
@@ -88,37 +128,6 @@ class TweedieLoss(RateLoss):
             law = RateLoss.interpret(portable_module(self), portable(y_pred))
             return delivered(law, origin(y_pred))
         return clip(y_pred).exp() if self.p else y_pred
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        # A power without a law is refused before training, not after it.
-        self.family(self.log_factor, self.log_dispersion)
-        return super().start(batch)
-
-    @torch.no_grad()
-    def finish(self, outputs: Tensor, batch: Batch) -> None:
-        means = clip(outputs).double().exp().mean(0)
-        factor = (average(batch["y"].double(), batch) / average(means, batch)).clamp(min=1e-10)
-        self.log_factor = factor.log().to(outputs)
-        if self.p != 1:
-            stride = math.ceil(len(means) / DISPERSION_ROWS)
-            some = {name: column[::stride] for name, column in batch.items()}
-            self.log_dispersion = self.fit_dispersion((means * factor).log()[::stride], some).to(outputs)
-
-    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
-        return slopes, intercepts + self.log_factor
-
-    def fit_dispersion(self, log_mean: Tensor, batch: Batch) -> Tensor:
-        """Each target's most likely log φ, (d,), given the log means, (n, d)."""
-        from scipy.optimize import minimize_scalar
-
-        def cost(log_dispersion: float, j: int) -> float:
-            law = self.family(log_mean[:, j], log_mean.new_tensor(log_dispersion))
-            return -average(law.log_density(batch["y"][:, j].double()), batch).item()
-
-        # The mean deviance is the estimate for small φ, and has the right units for any.
-        rough = (2 * average(self.pointwise(log_mean, batch["y"]), batch)).clamp(min=1e-8).log().tolist()
-        fits = (minimize_scalar(cost, bounds=(r - 3, r + 8), args=(j,)) for j, r in enumerate(rough))
-        return log_mean.new_tensor([fit.x for fit in fits])
 
 
 @register

@@ -13,6 +13,7 @@ from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
 from torchregress.distributions.law import Law
 from torchregress.distributions.members import for_members, one_member
 from torchregress.losses.base import Loss, same_shape
+from torchregress.losses.objective import Objective
 from torchregress.predictions import Prediction
 
 __all__ = ["NormalizingFlowLoss", "create_flow_model"]
@@ -21,8 +22,28 @@ __all__ = ["NormalizingFlowLoss", "create_flow_model"]
 class NetworkLoss(Loss):
     """A loss that owns a network, of which each member has its own copy."""
 
+    predicts = "distribution"
+
     def predict_members(self, outputs: Tensor) -> list[Prediction]:
         return [one_member(self, index).predict(part) for index, part in enumerate(outputs.split(1))]
+
+
+class FlowObjective(Objective):
+    """Starts from a linear Gaussian model, and trains the flow on the residuals that the outputs whiten."""
+
+    loss: "NormalizingFlowLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts = Whitened.start(batch["x"], batch["y"], batch.get("weight"))
+        return slopes, self.padded(intercepts, batch["y"].shape[1])
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        # The linear start is one model for all members.
+        outputs = outputs.expand(max(self.loss.members, len(outputs)), -1, -1)
+        members = Whitened(self.loss.flow, outputs, batch["y"].shape[-1])
+        if "lower" in batch and batch["y"].shape[-1] == 1:
+            return -members.log_prob_between(batch["lower"], batch["upper"])
+        return -members.log_prob(batch["y"])
 
 
 @register
@@ -44,6 +65,8 @@ class NormalizingFlowLoss(NetworkLoss):
         >>> round(loss(torch.randn(8, 4), torch.zeros(8, 2)).item(), 3)
         1.838
     """
+
+    objective_type: type[Objective] = FlowObjective
 
     def __init__(
         self,
@@ -102,18 +125,6 @@ class NormalizingFlowLoss(NetworkLoss):
 
     def n_outputs(self, d: int) -> int:
         return Whitened.size(d) + self.context_dim
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slopes, intercepts = Whitened.start(batch["x"], batch["y"], batch.get("weight"))
-        return slopes, nn.functional.pad(intercepts, (0, self.context_dim))
-
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        # The linear start is one model for all members.
-        outputs = outputs.expand(max(self.members, len(outputs)), -1, -1)
-        members = Whitened(self.flow, outputs, batch["y"].shape[-1])
-        if "lower" in batch and batch["y"].shape[-1] == 1:
-            return -members.log_prob_between(batch["lower"], batch["upper"])
-        return -members.log_prob(batch["y"])
 
     def predict(self, outputs: Tensor) -> Law:
         return FlowLaw(self.flow, outputs, self.flow.get_submodule("base")().event_shape[0])

@@ -10,11 +10,26 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import register
 from torchregress.distributions.location import LOG_2PI, Gaussian
-from torchregress.losses.base import Likelihood, Loss, average, least_squares, parts, same_shape
+from torchregress.losses.base import Likelihood, Loss, parts, same_shape
+from torchregress.losses.objective import Objective, average, least_squares
 
 __all__ = ["BetaNLLLoss", "GaussianNLLLoss", "MultivariateGaussianLoss"]
 
 MAX_LOG_VARIANCE = 30.0
+
+
+class GaussianObjective(Objective):
+    """Starts from a ridge regression and the variance of its residuals."""
+
+    loss: "GaussianNLLLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts, residuals = least_squares(batch, batch["y"])
+        if self.loss.fixed_variance is not None:
+            return slopes, intercepts
+        # A start on the floor itself would leave the variance without a gradient.
+        variance = average(residuals.square(), batch).clamp(min=2 * self.loss.min_variance)
+        return slopes, torch.cat([intercepts, variance.log()])
 
 
 @register
@@ -33,6 +48,8 @@ class GaussianNLLLoss(Likelihood):
         tensor(1.7371)
     """
 
+    objective_type = GaussianObjective
+
     def __init__(
         self, fixed_variance: float | None = None, min_variance: float = 1e-6, reduction: str = "mean"
     ) -> None:
@@ -50,13 +67,20 @@ class GaussianNLLLoss(Likelihood):
     def n_outputs(self, d: int) -> int:
         return 2 * d if self.fixed_variance is None else d
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slopes, intercepts, residuals = least_squares(batch, batch["y"])
-        if self.fixed_variance is not None:
-            return slopes, intercepts
-        # A start on the floor itself would leave the variance without a gradient.
-        variance = average(residuals.square(), batch).clamp(min=2 * self.min_variance)
-        return slopes, torch.cat([intercepts, variance.log()])
+
+class BetaNLLObjective(GaussianObjective):
+    """Trains on the reweighted loss, and validates on the plain likelihood, which is a proper score."""
+
+    loss: "BetaNLLLoss"
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        plain, factor = self.loss.terms(outputs, batch["y"].expand(*outputs.shape[:-1], -1))
+        # A line search needs values that agree with gradients. With a mean factor of 1 they do wherever
+        # the variance is the same in all rows, as it is in a linear model.
+        return (plain * factor / factor.mean(-2, keepdim=True)).sum(-1)
+
+    def validation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return -self.loss.distribution(outputs).log_prob(batch["y"]).sum(-1)
 
 
 @register
@@ -65,13 +89,15 @@ class BetaNLLLoss(GaussianNLLLoss):
 
     It keeps rows with a large predicted variance from being neglected by the mean. β = 0 is the plain
     likelihood, and at β = 1 the mean has the gradient of squared error. Its value is no proper score, so
-    `criterion` is the plain likelihood.
+    a method validates on the plain likelihood.
 
     Examples:
         >>> mean, log_variance = torch.tensor([2.0]), torch.tensor([4.0]).log()
         >>> BetaNLLLoss(beta=0.5)((mean, log_variance), torch.tensor([3.0]))
         tensor(3.4742)
     """
+
+    objective_type = BetaNLLObjective
 
     def __init__(self, beta: float = 0.5, *, min_variance: float = 1e-6, reduction: str = "mean") -> None:
         super().__init__(min_variance=min_variance, reduction=reduction)
@@ -88,14 +114,12 @@ class BetaNLLLoss(GaussianNLLLoss):
     def pointwise(self, y_pred: Any, target: Tensor) -> Tensor:
         return torch.mul(*self.terms(y_pred, target))
 
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        plain, factor = self.terms(outputs, batch["y"].expand(*outputs.shape[:-1], -1))
-        # A line search needs values that agree with gradients. With a mean factor of 1 they do wherever
-        # the variance is the same in all rows, as it is in a linear model.
-        return (plain * factor / factor.mean(-2, keepdim=True)).sum(-1)
 
-    def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return -self.distribution(outputs).log_prob(batch["y"]).sum(-1)
+class GivenCovarianceObjective(Objective):
+    """Refuses to train, since a batch holds no covariances."""
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        raise InputError("This loss is given its covariances. method=multivariate_gaussian learns them.")
 
 
 @register
@@ -112,6 +136,8 @@ class MultivariateGaussianLoss(Loss):
         >>> MultivariateGaussianLoss()(torch.zeros(5, 2), torch.ones(5, 2), torch.eye(2))
         tensor(2.8379)
     """
+
+    objective_type = GivenCovarianceObjective
 
     def __init__(self, jitter: float = 1e-6, reduction: str = "mean") -> None:
         super().__init__(reduction)
@@ -139,9 +165,6 @@ class MultivariateGaussianLoss(Loss):
             covariance = covariance.where(mask[..., None] & mask[..., None, :], eye / (2 * math.pi))
             residuals, mask = residuals.where(mask, 0), mask.any(-1)
         return self.reduce(joint_nll(residuals, covariance), mask, weights)
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        raise InputError("This loss is given its covariances. method=multivariate_gaussian learns them.")
 
 
 def joint_nll(residuals: Tensor, covariance: Tensor) -> Tensor:

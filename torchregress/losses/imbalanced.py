@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.registry import register
-from torchregress.losses.base import average, common_dtype, least_squares, positive, same_shape, spread
-from torchregress.losses.point import PointLoss
+from torchregress.losses.base import common_dtype, positive, same_shape, spread
+from torchregress.losses.objective import average, least_squares
+from torchregress.losses.point import PointLoss, PointObjective
 
 __all__ = ["DensityWeightedLoss", "FocalRLoss", "LDSLoss", "PropensityWeightedLoss"]
 
@@ -40,6 +41,16 @@ class ReweightedLoss(PointLoss):
         return self.base(*common_dtype(y_pred, target))
 
 
+class RarityObjective(PointObjective):
+    """Fits the weights to the training targets."""
+
+    loss: "RarityLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.loss.fit(batch["y"])
+        return super().start(batch)
+
+
 class RarityLoss(ReweightedLoss):
     """Weights 1 + f (u/ū - 1), where 1/u is a target's smoothed count and ū the training mean of u.
 
@@ -47,6 +58,7 @@ class RarityLoss(ReweightedLoss):
     than the rarest training value. Weighting by y moves the fit from the conditional mean towards the tails.
     """
 
+    objective_type = RarityObjective
     origin: Tensor
     step: Tensor
     table: Tensor
@@ -59,6 +71,10 @@ class RarityLoss(ReweightedLoss):
         self.reweight_factor = reweight_factor
         for name in ("origin", "step", "table"):
             self.register_buffer(name, torch.empty(0))
+
+    def fit(self, train_targets: Tensor) -> None:
+        """Fit the weights to targets (n,) or (n, d)."""
+        raise NotImplementedError
 
     def tabulate(self, y: Tensor, step: Tensor, n_bins: int, kernel: Tensor) -> None:
         """Fill the table from targets (n, d), with bins of width `step` and a kernel of odd length."""
@@ -113,7 +129,7 @@ class DensityWeightedLoss(RarityLoss):
     ) -> None:
         super().__init__(kernel_width, base_loss, reweight_factor, reduction)
 
-    def fit_density(self, train_targets: Tensor) -> None:
+    def fit(self, train_targets: Tensor) -> None:
         """Fit the weights to targets (n,) or (n, d)."""
         y = as_columns(train_targets)
         span = (y.amax(0) - y.amin(0)).max().item()
@@ -121,9 +137,7 @@ class DensityWeightedLoss(RarityLoss):
         kernel = sampled("gaussian", self.kernel_width / step, reach=6)
         self.tabulate(y, torch.full_like(y[0], step), int(span / step) + 1, kernel)
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        self.fit_density(batch["y"])
-        return super().start(batch)
+    fit_density = fit
 
 
 @register
@@ -161,10 +175,6 @@ class LDSLoss(RarityLoss):
         step = (y.amax(0) - y.amin(0)) / positive("n_bins", n_bins)
         self.tabulate(y, step, n_bins, sampled(self.kernel, self.kernel_width, reach=3))
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        self.fit(batch["y"])
-        return super().start(batch)
-
 
 @register
 class FocalRLoss(ReweightedLoss):
@@ -187,6 +197,24 @@ class FocalRLoss(ReweightedLoss):
         return (self.beta * (target - y_pred).abs()).sigmoid() ** self.gamma * super().penalty(y_pred, target)
 
 
+class PropensityObjective(PointObjective):
+    """Weights each row by the inverse of its `propensity`."""
+
+    loss: "PropensityWeightedLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if "propensity" not in batch:
+            raise InputError("This method needs each row's chance of being seen. Set dataset.propensity.")
+        inverse = self.loss.inverse(batch["propensity"])
+        if self.loss.normalize_weights:
+            self.loss.mean_weight = average(inverse, batch)
+        return least_squares(batch | {"weight": inverse * batch.get("weight", 1)}, batch["y"])[:2]
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        weights = self.loss.inverse(batch["propensity"]) / self.loss.mean_weight
+        return super().training_loss(outputs, batch) * weights
+
+
 @register
 class PropensityWeightedLoss(ReweightedLoss):
     """The base loss times o/p, where p is the chance that a target is seen and o whether it was.
@@ -204,6 +232,7 @@ class PropensityWeightedLoss(ReweightedLoss):
     """
 
     roles = frozenset({"propensity"})
+    objective_type = PropensityObjective
     mean_weight: Tensor
 
     def __init__(
@@ -248,17 +277,6 @@ class PropensityWeightedLoss(ReweightedLoss):
             mean = self.reduce(factor, mask, weights, "mean")
             factor = factor / mean.where(mean > 0, 1)
         return self.reduce(factor * self.penalty(y_pred, target), mask, weights)
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if "propensity" not in batch:
-            raise InputError("This method needs each row's chance of being seen. Set dataset.propensity.")
-        inverse = self.inverse(batch["propensity"])
-        if self.normalize_weights:
-            self.mean_weight = average(inverse, batch)
-        return least_squares(batch | {"weight": inverse * batch.get("weight", 1)}, batch["y"])[:2]
-
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return super().objective(outputs, batch) * (self.inverse(batch["propensity"]) / self.mean_weight)
 
 
 def as_columns(targets: Tensor) -> Tensor:

@@ -12,10 +12,22 @@ from torchregress._utils.linalg import PrecisionFactor, invert, log_det, ridge, 
 from torchregress._utils.registry import register
 from torchregress.distributions.mixture import GaussianMixture, mixture_log_prob
 from torchregress.losses.base import Loss, same_shape
+from torchregress.losses.objective import Objective
 
 __all__ = ["AnchoredMixtureLoss", "MDNLoss", "MixtureDensityLoss"]
 
 Parameters = tuple[Tensor, Tensor, Tensor]
+
+
+class MixtureObjective(Objective):
+    """Starts the components at the targets' quantiles, since ones that started alike would stay alike."""
+
+    loss: "MixtureDensityLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        y, K = batch["y"], self.loss.K
+        centres = y.quantile((torch.arange(K).to(y) + 0.5) / K, 0)
+        return batch["x"][:0].T, nn.functional.pad(centres.flatten(), (K, self.loss.sizes[2]))
 
 
 @register
@@ -32,6 +44,10 @@ class MixtureDensityLoss(Loss):
         >>> round(loss(y_pred, torch.tensor([[2.0]])).item(), 2)
         1.61
     """
+
+    predicts = "distribution"
+    monotone = False
+    objective_type = MixtureObjective
 
     def __init__(
         self,
@@ -56,11 +72,6 @@ class MixtureDensityLoss(Loss):
 
     def n_locations(self, d: int) -> int:
         return 0
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        # Components that started alike would stay alike.
-        centres = batch["y"].quantile((torch.arange(self.K).to(batch["y"]) + 0.5) / self.K, 0)
-        return batch["x"][:0].T, nn.functional.pad(centres.flatten(), (self.K, self.sizes[2]))
 
     def _split(self, y_pred: Tensor) -> Parameters:
         if y_pred.shape[-1] != sum(self.sizes):
@@ -123,6 +134,27 @@ class MixtureDensityLoss(Loss):
 MDNLoss = MixtureDensityLoss
 
 
+class AnchoredMixtureObjective(Objective):
+    """Starts from a mixture of a linear fit's residuals, and scores censored rows by their intervals."""
+
+    loss: "AnchoredMixtureLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts, whitener, residuals = whitened_residuals(batch)
+        self.loss.whitener.copy_(whitener)
+        log_weights, centres, factors = fit_mixture(residuals, self.loss.K)
+        precisions = self.loss.precision.inverse(factors)
+        own = torch.cat([centres.flatten(), precisions.flatten()]) / self.loss.gain
+        return slopes, torch.cat([intercepts, torch.zeros_like(intercepts), log_weights, own])
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if "lower" not in batch:
+            return super().training_loss(outputs, batch)
+        members = self.loss.predict(outputs.flatten(0, 1)[None])
+        ends = (batch[end].repeat(len(outputs), 1) for end in ("lower", "upper"))
+        return -members.log_prob_between(*ends).view(outputs.shape[:2])
+
+
 @register
 class AnchoredMixtureLoss(Loss):
     """The negative log-likelihood of y = m(x) + A diag(exp s(x)) u, where u is a Gaussian mixture given x.
@@ -142,6 +174,8 @@ class AnchoredMixtureLoss(Loss):
         1.838
     """
 
+    predicts = "distribution"
+    objective_type = AnchoredMixtureObjective
     whitener: Tensor
 
     def __init__(
@@ -158,13 +192,6 @@ class AnchoredMixtureLoss(Loss):
     def n_outputs(self, d: int) -> int:
         return sum(self.sizes)
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slopes, intercepts, whitener, residuals = whitened_residuals(batch)
-        self.whitener.copy_(whitener)
-        log_weights, centres, factors = fit_mixture(residuals, self.K)
-        own = torch.cat([centres.flatten(), self.precision.inverse(factors).flatten()]) / self.gain
-        return slopes, torch.cat([intercepts, torch.zeros_like(intercepts), log_weights, own])
-
     def _split(self, outputs: Tensor) -> tuple[Tensor, ...]:
         """The outputs' parts with the rows on the last axis, along which a CPU can vectorise."""
         location, log_scale, logits, *own = outputs.mT.contiguous().split(self.sizes, -2)
@@ -178,13 +205,6 @@ class AnchoredMixtureLoss(Loss):
         distances, log_dets = self.precision.measure(raw, standard.unsqueeze(-3) - centres)
         constant = self.d / 2 * math.log(2 * math.pi) - log_det(self.whitener)
         return constant + log_scale.sum(-2) - (log_weights + log_dets).sub(distances, alpha=0.5).logsumexp(-2)
-
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        if "lower" not in batch:
-            return super().objective(outputs, batch)
-        members = self.predict(outputs.flatten(0, 1)[None])
-        ends = (batch[end].repeat(len(outputs), 1) for end in ("lower", "upper"))
-        return -members.log_prob_between(*ends).view(outputs.shape[:2])
 
     def predict(self, outputs: Tensor) -> GaussianMixture:
         location, log_scale, log_weights, centres, raw = (

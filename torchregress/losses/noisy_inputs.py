@@ -1,6 +1,6 @@
 """Losses for inputs that were measured with a known error."""
 
-from collections.abc import Callable
+from math import isqrt
 from typing import Any
 
 import torch
@@ -10,14 +10,14 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import HALF, promoted
 from torchregress._utils.registry import register
+from torchregress.distributions.ensemble import Ensemble
 from torchregress.distributions.location import Gaussian
 from torchregress.losses.attenuation import RegressionCalibration, Sigma, dense, noise
-from torchregress.losses.base import Likelihood, average, least_squares, positive, same_shape
+from torchregress.losses.base import Likelihood, positive, same_shape
 from torchregress.losses.gaussian import MAX_LOG_VARIANCE, joint_nll
+from torchregress.losses.objective import Network, Objective, average, least_squares
 
 __all__ = ["FunctionalEIVLoss", "OrthogonalDistanceRegressionLoss", "StructuralEIVLoss"]
-
-Network = Callable[[Tensor], Tensor]
 
 
 def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor, Tensor]:
@@ -61,6 +61,74 @@ def solve(matrix: Tensor, column: Tensor) -> Tensor:
     return column / matrix if matrix.shape[-1] == 1 else torch.linalg.solve_ex(matrix, column).result
 
 
+def pack(mean: Tensor, covariance: Tensor) -> Tensor:
+    """A Gaussian's mean (..., d) and covariance (..., d, d) as one tensor, (..., d + d²)."""
+    return torch.cat([mean, covariance.flatten(-2)], -1)
+
+
+def unpack(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse of `pack`."""
+    d = isqrt(outputs.shape[-1])
+    return outputs[..., :d], outputs[..., d:].unflatten(-1, (d, d))
+
+
+def marginals(outputs: Tensor) -> Gaussian:
+    """Each target's own distribution under a packed Gaussian."""
+    mean, covariance = unpack(outputs)
+    return Gaussian(mean, covariance.diagonal(dim1=-2, dim2=-1).log())
+
+
+def constrained(network: Network, head: Network | None) -> Network:
+    """The network followed by its head, so that a Jacobian includes both."""
+    return network if head is None else lambda x: head(network(x))
+
+
+class NoisyInputObjective(Objective):
+    """Starts from regression calibration. Its outputs are the packed Gaussian of y given a noisy x."""
+
+    loss: "NoisyInputLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.loss.sigma_x is not None or self.loss.sigma_y is not None:
+            raise InputError("This method takes its errors from the rows: set dataset.x_error, and no sigma.")
+        x = batch["x"]
+        y = batch["y"]
+        x_variance = average(require_errors(batch).square(), batch)
+        calibrated = RegressionCalibration(x_variance.sqrt()).fit_transform(x)
+        slopes, intercepts, residuals = least_squares(batch | {"x": calibrated}, y)
+        # What the inputs' errors leave unexplained of the scatter, though never next to none of it.
+        scatter = average((y - x @ slopes - intercepts).square(), batch) - x_variance @ slopes.square()
+        scatter = scatter.maximum(0.05 * average(residuals.square(), batch)).clamp(min=1e-6)
+        measured = average(batch.get("y_error", torch.zeros_like(y)).square(), batch)
+        if self.loss.n_outputs(1) == 1:
+            self.loss.y_variance = measured if "y_error" in batch else scatter
+            return slopes, intercepts
+        self.loss.y_variance = measured
+        return slopes, torch.cat([intercepts, (scatter - measured).maximum(0.05 * scatter).log()])
+
+    def inputs(self, network: Network, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:
+        """A copy of x for each member, the number of targets, and the two measurement noises."""
+        x = batch["x"]
+        with torch.no_grad():
+            members, _, width = network(x[:1]).shape
+        d = width // self.loss.n_outputs(1)
+        typical = self.loss.y_variance if len(self.loss.y_variance) else x.new_zeros(d)
+        y_variance = batch["y_error"].square() if "y_error" in batch else typical
+        x_variance = batch["x_error"].square() if "x_error" in batch else torch.zeros_like(x)
+        return x.expand(members, -1, -1), d, x_variance[..., None], y_variance[..., None]
+
+    def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
+        x, d, x_noise, y_noise = self.inputs(network, batch)
+        outputs, jacobian = linearise(constrained(network, head), x, d, graph=True)
+        mean, log_scatter = outputs.chunk(2, -1)
+        scatter = log_scatter.clamp(max=MAX_LOG_VARIANCE).exp().diag_embed()
+        return pack(mean, self.loss.covariance(jacobian, x_noise, y_noise) + scatter)
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        mean, covariance = unpack(outputs)
+        return joint_nll(batch["y"] - mean, covariance)
+
+
 class NoisyInputLoss(Likelihood):
     """A loss that holds the model f, and is called as `loss(x, y)` with x (n, p): one value for each row.
 
@@ -76,6 +144,7 @@ class NoisyInputLoss(Likelihood):
     """
 
     roles = frozenset({"x_error", "y_error"})
+    objective_type = NoisyInputObjective
     y_variance: Tensor
 
     def __init__(
@@ -130,7 +199,10 @@ class NoisyInputLoss(Likelihood):
         mean, jacobian = linearise(self._modelled, x, like.shape[-1], graph=False)
         y_noise = noise(0 if self.sigma_y is None else self.sigma_y, like)
         covariance = self.covariance(jacobian, noise(self.sigma_x, x), y_noise)
-        return self.predict(self.pack(mean, covariance, None)[None])
+        return Ensemble(marginals, pack(mean, covariance)[None])
+
+    def distribution(self, outputs: Tensor) -> Gaussian:
+        return marginals(outputs)
 
     def _modelled(self, x: Tensor) -> Tensor:
         """f(x) in at least float32, even from a model that is held in half precision."""
@@ -152,46 +224,6 @@ class NoisyInputLoss(Likelihood):
         eye = torch.eye(y_noise.shape[-2], dtype=y_noise.dtype, device=y_noise.device)
         return dense(y_noise).add(eye, alpha=self.jitter)
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if self.sigma_x is not None or self.sigma_y is not None:
-            raise InputError("This method takes its errors from the rows: set dataset.x_error, and no sigma.")
-        x = batch["x"]
-        y = batch["y"]
-        x_variance = average(require_errors(batch).square(), batch)
-        calibrated = RegressionCalibration(x_variance.sqrt()).fit_transform(x)
-        slopes, intercepts, residuals = least_squares(batch | {"x": calibrated}, y)
-        # What the inputs' errors leave unexplained of the scatter, though never next to none of it.
-        scatter = average((y - x @ slopes - intercepts).square(), batch) - x_variance @ slopes.square()
-        scatter = scatter.maximum(0.05 * average(residuals.square(), batch)).clamp(min=1e-6)
-        if self.n_outputs(1) == 1:
-            self.y_variance = average(batch["y_error"].square(), batch) if "y_error" in batch else scatter
-            return slopes, intercepts
-        self.y_variance = average(batch.get("y_error", torch.zeros_like(y)).square(), batch)
-        return slopes, torch.cat([intercepts, (scatter - self.y_variance).maximum(0.05 * scatter).log()])
-
-    def inputs(self, network: Network, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:
-        """A copy of x for each member, the number of targets, and the two measurement noises."""
-        x = batch["x"]
-        with torch.no_grad():
-            members, _, width = network(x[:1]).shape
-        d = width // self.n_outputs(1)
-        typical = self.y_variance if len(self.y_variance) else x.new_zeros(d)
-        y_variance = batch["y_error"].square() if "y_error" in batch else typical
-        x_variance = batch["x_error"].square() if "x_error" in batch else torch.zeros_like(x)
-        return x.expand(members, -1, -1), d, x_variance[..., None], y_variance[..., None]
-
-    def pack(self, mean: Tensor, covariance: Tensor, losses: Tensor | None) -> Tensor:
-        """Means and log variances, followed by the rows' losses if their targets are known."""
-        law = [mean, covariance.diagonal(dim1=-2, dim2=-1).log()]
-        return torch.cat(law if losses is None else [*law, losses[..., None]], -1)
-
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return outputs[..., -1]
-
-    def distribution(self, outputs: Tensor) -> Gaussian:
-        d = outputs.shape[-1] // 2
-        return Gaussian(outputs[..., :d], outputs[..., d : 2 * d])
-
 
 @register
 class FunctionalEIVLoss(NoisyInputLoss):
@@ -209,13 +241,16 @@ class FunctionalEIVLoss(NoisyInputLoss):
     def n_outputs(self, d: int) -> int:
         return 2 * d
 
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
-        x, d, x_noise, y_noise = self.inputs(network, batch)
-        outputs, jacobian = linearise(network, x, d, graph=True)
-        mean, log_scatter = outputs.chunk(2, -1)
-        scatter = log_scatter.clamp(max=MAX_LOG_VARIANCE).exp().diag_embed()
-        covariance = self.covariance(jacobian, x_noise, y_noise) + scatter
-        return self.pack(mean, covariance, joint_nll(batch["y"] - mean, covariance) if "y" in batch else None)
+
+class StructuralObjective(NoisyInputObjective):
+    """Requires the targets' errors, if they are said to be correlated with those of the inputs."""
+
+    loss: "StructuralEIVLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.loss.correlation is not None and "y_error" not in batch:
+            raise InputError("A correlation between errors needs those of the targets. Set dataset.y_error.")
+        return super().start(batch)
 
 
 @register
@@ -232,6 +267,8 @@ class StructuralEIVLoss(FunctionalEIVLoss):
         >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
         1.419
     """
+
+    objective_type = StructuralObjective
 
     def __init__(
         self,
@@ -250,11 +287,6 @@ class StructuralEIVLoss(FunctionalEIVLoss):
             raise InputError("correlation must lie in [-1, 1].")
         self.sigma_xy, self.correlation = sigma_xy, correlation
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if self.correlation is not None and "y_error" not in batch:
-            raise InputError("A correlation between errors needs those of the targets. Set dataset.y_error.")
-        return super().start(batch)
-
     def covariance(self, jacobian: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
         independent = super().covariance(jacobian, x_noise, y_noise)
         if (given := self.correlation if self.sigma_xy is None else self.sigma_xy) is None:
@@ -268,6 +300,30 @@ class StructuralEIVLoss(FunctionalEIVLoss):
             cross = cross * deviations(y_noise) * deviations(x_noise).mT
         shared = product(jacobian, cross.expand_as(jacobian).mT)
         return independent - shared - shared.mT
+
+
+class OrthogonalDistanceObjective(NoisyInputObjective):
+    """Its outputs are two packed Gaussians: from the tangent at x, and from that at the true input ξ.
+
+    The first is the prediction. The second gives the distance, or repeats the first if there are no targets.
+    """
+
+    loss: "OrthogonalDistanceRegressionLoss"
+
+    def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
+        x, d, x_noise, y_noise = self.inputs(network, batch)
+        network = constrained(network, head)
+        mean, jacobian = linearise(network, x, d, graph=False)
+        at_x = pack(mean, self.loss.covariance(jacobian, x_noise, y_noise))
+        nearest = pack(*self.loss.tangent(network, x, batch["y"], x_noise, y_noise)) if "y" in batch else at_x
+        return torch.cat([at_x, nearest], -1)
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return squared_distance(batch["y"], *unpack(outputs.chunk(2, -1)[1]))
+
+    def validation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        # A curve that zigzags passes close to every point, held out or not, so distance cannot judge it.
+        return -self.loss.distribution(outputs).log_prob(batch["y"]).sum(-1)
 
 
 @register
@@ -286,6 +342,8 @@ class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
         0.5
     """
 
+    objective_type = OrthogonalDistanceObjective
+
     def __init__(
         self,
         model: Network | None = None,
@@ -299,32 +357,40 @@ class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
         self.max_iterations = int(positive("max_iterations", max_iterations))
 
     def rows(self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
+        return squared_distance(y, *self.tangent(model, x, y, x_noise, y_noise))
+
+    def tangent(
+        self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The mean (..., n, d) and covariance (..., n, d, d) of y, if f were its tangent at the best ξ."""
+        y_covariance = self.floored(y_noise)
+
+        def linearised(shift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            value, jacobian = linearise(model, x + shift, y.shape[-1], graph=False)
+            reach = times(x_noise, jacobian.mT)
+            mean = value - product(jacobian, shift[..., None])[..., 0]
+            return mean, product(jacobian, reach) + y_covariance, reach
+
         shift = last = torch.zeros_like(x)
-        rate, y_covariance = torch.ones_like(x[..., :1]), self.floored(y_noise)
-        for step in range(self.max_iterations + 1):
-            final = step == self.max_iterations
-            # At the best ξ the loss is flat in ξ, so only the final f(ξ) needs a gradient.
-            with torch.set_grad_enabled(final and torch.is_grad_enabled()):
-                mean, jacobian = linearise(model, x + shift, y.shape[-1], graph=False)
-                error = (y - mean)[..., None] + product(jacobian, shift[..., None])
-                reach = times(x_noise, jacobian.mT)
-                pull = solve(product(jacobian, reach) + y_covariance, error)
-                if not final:
-                    move = product(reach, pull)[..., 0] - shift
-                    # A row that turns back has overshot, as it does at a kink, and takes shorter steps.
-                    rate = rate.where((move * last).sum(-1, keepdim=True) >= 0, rate / 2)
-                    shift, last = shift + rate * move, move
-        return (error * pull).sum((-2, -1))
+        rate = torch.ones_like(x[..., :1])
+        # At the best ξ the loss is flat in ξ, so only the final f(ξ) needs a gradient.
+        with torch.no_grad():
+            for _ in range(self.max_iterations):
+                mean, covariance, reach = linearised(shift)
+                move = product(reach, solve(covariance, (y - mean)[..., None]))[..., 0] - shift
+                # A row that turns back has overshot, as it does at a kink, and takes shorter steps.
+                rate = rate.where((move * last).sum(-1, keepdim=True) >= 0, rate / 2)
+                shift, last = shift + rate * move, move
+        return linearised(shift)[:2]
 
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
-        x, d, x_noise, y_noise = self.inputs(network, batch)
-        mean, jacobian = linearise(network, x, d, graph=False)
-        losses = self.rows(network, x, batch["y"], x_noise, y_noise) if "y" in batch else None
-        return self.pack(mean, self.covariance(jacobian, x_noise, y_noise), losses)
+    def distribution(self, outputs: Tensor) -> Gaussian:
+        return marginals(outputs.chunk(2, -1)[0])
 
-    def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
-        # A curve that zigzags passes close to every point, held out or not, so distance cannot judge it.
-        return -self.distribution(outputs).log_prob(batch["y"]).sum(-1)
+
+def squared_distance(y: Tensor, mean: Tensor, covariance: Tensor) -> Tensor:
+    """(y - μ)ᵀ Σ⁻¹ (y - μ), (...,)."""
+    error = (y - mean)[..., None]
+    return (error * solve(covariance, error)).sum((-2, -1))
 
 
 def deviations(covariance: Tensor) -> Tensor:

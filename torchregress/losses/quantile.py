@@ -10,8 +10,8 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import constant
 from torchregress._utils.registry import register
-from torchregress.losses.base import least_squares
-from torchregress.losses.point import PointLoss
+from torchregress.losses.objective import Objective, least_squares
+from torchregress.losses.point import PointLoss, PointObjective
 from torchregress.predictions import Prediction, Quantiles
 
 __all__ = [
@@ -42,11 +42,16 @@ def ascending(levels: Sequence[float] | Tensor) -> tuple[float, ...]:
     return given
 
 
-def shifted_start(batch: Batch, levels: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Parallel linear fits through the quantiles of a ridge regression's residuals, level by level."""
-    slopes, intercepts, residuals = least_squares(batch, batch["y"])
-    shifts = residuals.sort(0).values[[int(level * len(residuals)) for level in levels]]
-    return slopes.repeat(1, len(levels)), (intercepts + shifts).flatten()
+class QuantileObjective(PointObjective):
+    """Starts from parallel lines through the quantiles of a ridge regression's residuals."""
+
+    loss: "QuantileLoss | MultiQuantileLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        levels = self.loss.levels if isinstance(self.loss, MultiQuantileLoss) else [self.loss.level]
+        slopes, intercepts, residuals = least_squares(batch, batch["y"])
+        shifts = residuals.sort(0).values[[int(level * len(residuals)) for level in levels]]
+        return slopes.repeat(1, len(levels)), (intercepts + shifts).flatten()
 
 
 @register
@@ -58,15 +63,15 @@ class QuantileLoss(PointLoss):
         tensor(0.9000)
     """
 
+    robust = True
+    objective_type: type[Objective] = QuantileObjective
+
     def __init__(self, quantile: float = 0.5, reduction: str = "mean") -> None:
         super().__init__(reduction)
         (self.level,) = ascending([quantile])
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return pinball(target - y_pred, self.level)
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return shifted_start(batch, [self.level])
 
 
 @register
@@ -77,6 +82,8 @@ class ExpectileLoss(QuantileLoss):
         >>> ExpectileLoss(expectile=0.9)(torch.zeros(1), torch.ones(1))
         tensor(1.8000)
     """
+
+    robust = False
 
     def __init__(self, expectile: float = 0.5, reduction: str = "mean") -> None:
         super().__init__(expectile, reduction)
@@ -97,6 +104,9 @@ class MultiQuantileLoss(PointLoss):
         tensor(0.1000)
     """
 
+    predicts = "quantiles"
+    robust = True
+    objective_type = QuantileObjective
     each = staticmethod(pinball)
 
     def __init__(self, quantiles: Sequence[float] | Tensor, reduction: str = "mean") -> None:
@@ -123,24 +133,13 @@ class MultiQuantileLoss(PointLoss):
     def n_locations(self, d: int) -> int:
         return self.n_outputs(d)
 
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return shifted_start(batch, self.levels)
-
     def interpret(self, y_pred: Tensor) -> Prediction:
         return self.predict(y_pred.flatten(1)[None])
 
-    def ordered(self, outputs: Tensor) -> Tensor:
-        """Each member's outputs as sorted levels, (members, n, Q, d)."""
-        return outputs.unflatten(-1, (len(self.levels), -1)).sort(-2).values
-
-    def finish(self, outputs: Tensor, batch: Batch) -> None:
-        super().finish(self.ordered(outputs).mean(-2), batch)
-
     def predict(self, outputs: Tensor) -> Prediction:
+        ordered = outputs.unflatten(-1, (len(self.levels), -1)).sort(-2).values
         # Levels may be summed in different orders, and rounding could then make near ties cross.
-        return Quantiles(
-            self.levels, torch.sort(self.ordered(outputs).mean(0), -2).values, self.typical_error
-        )
+        return Quantiles(self.levels, ordered.mean(0).sort(-2).values, self.typical_error)
 
 
 @register
@@ -152,6 +151,8 @@ class MultiExpectileLoss(MultiQuantileLoss):
         tensor(0.2000)
     """
 
+    predicts = "expectiles"
+    robust = False
     each = staticmethod(asymmetric_square)
 
     def __init__(self, expectiles: Sequence[float] | Tensor, reduction: str = "mean") -> None:
@@ -195,6 +196,8 @@ class ExpectileCrossoverLoss(QuantileCrossoverLoss):
         tensor(21.8000)
     """
 
+    predicts = "expectiles"
+    robust = False
     each = staticmethod(asymmetric_square)
 
     def __init__(

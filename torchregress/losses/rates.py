@@ -1,14 +1,35 @@
 """What the losses for counts and amounts share: a log link, with exposure as an offset."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import constraints
 
 from torchregress._utils.batches import Batch
-from torchregress.losses.base import Likelihood, average, least_squares
+from torchregress.losses.base import Likelihood
+from torchregress.losses.objective import Network, Objective, average, least_squares
+
+
+class RateObjective(Objective):
+    """Starts from a regression of log rates, and adds log(exposure) to the network's log rates."""
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        y = batch["y"]
+        exposure = batch.get("exposure", torch.ones_like(y[:, 0]))[:, None]
+        rate = (average(y, batch) / average(exposure, batch)).clamp(min=1e-10)
+        # Drawing each row towards the overall rate gives zeros a logarithm, and tames short exposures.
+        slopes, _, _ = least_squares(batch, ((y + 0.1 * rate * exposure) / exposure).log())
+        intercepts = (average(y, batch) / average(exposure * (batch["x"] @ slopes).exp(), batch)).log()
+        return slopes, self.padded(intercepts.clamp(min=-23), y.shape[1])
+
+    def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
+        outputs = super().outputs(network, batch, head)
+        if "exposure" not in batch:
+            return outputs
+        d = outputs.shape[-1] // self.loss.n_outputs(1)
+        offset = batch["exposure"].log()[..., None].to(outputs)
+        return torch.cat([outputs[..., :d] + offset, outputs[..., d:]], -1)
 
 
 class RateLoss(Likelihood):
@@ -21,21 +42,5 @@ class RateLoss(Likelihood):
     support: Any = constraints.nonnegative_integer
     roles = frozenset({"exposure"})
     log_link = True
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        y = batch["y"]
-        exposure = batch.get("exposure", torch.ones_like(y[:, 0]))[:, None]
-        rate = (average(y, batch) / average(exposure, batch)).clamp(min=1e-10)
-        # Drawing each row towards the overall rate gives zeros a logarithm, and tames short exposures.
-        slopes, _, _ = least_squares(batch, ((y + 0.1 * rate * exposure) / exposure).log())
-        intercepts = (average(y, batch) / average(exposure * (batch["x"] @ slopes).exp(), batch)).log()
-        d = y.shape[1]
-        return slopes, nn.functional.pad(intercepts.clamp(min=-23), (0, self.n_outputs(d) - d))
-
-    def outputs(self, network: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-        outputs = network(batch["x"])
-        if "exposure" not in batch:
-            return outputs
-        d = outputs.shape[-1] // self.n_outputs(1)
-        offset = batch["exposure"].log()[..., None].to(outputs)
-        return torch.cat([outputs[..., :d] + offset, outputs[..., d:]], -1)
+    mass_at_zero = True
+    objective_type = RateObjective

@@ -15,6 +15,7 @@ from torchregress.distributions.members import for_members
 from torchregress.distributions.ratio import RatioLaw, Reference
 from torchregress.losses.base import same_shape
 from torchregress.losses.flow import NetworkLoss
+from torchregress.losses.objective import Objective
 
 __all__ = ["NeuralRatioLoss", "build_ratio_classifier", "neural_ratio_logits"]
 
@@ -65,8 +66,29 @@ def pick_first(scores: Tensor) -> Tensor:
     return scores.logsumexp(0) - scores[0]
 
 
+class ContrastObjective(Objective):
+    """Scores a row's own targets against those of other rows in its batch."""
+
+    loss: "Contrast"
+
+    def require_parts(self) -> None:
+        if not hasattr(self.loss, "reference"):
+            name = type(self.loss).__name__
+            raise InputError(f"To train as a method, {name} must build its own parts: give `d`.")
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        y = batch["y"].reshape(-1, *batch["y"].shape[-2:])
+        # Fixed shifts keep the objective deterministic, as L-BFGS and early stopping need.
+        count = min(self.loss.n_negatives + 1, max(2, y.shape[1]))
+        candidates = torch.stack([y.roll(k * y.shape[1] // count, 1) for k in range(count)])
+        return self.loss.contrast(self.loss.score(outputs, candidates))
+
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        self.loss.reference.fit(outputs.mean(0), batch["y"])
+
+
 class Contrast(NetworkLoss):
-    """The hooks of a method that scores a row's own targets against those of other rows in its batch.
+    """A loss that learns a density ratio by telling a row's own targets from others.
 
     A subclass defines `score` and `contrast`, and sets `n_negatives` and `reference`.
     """
@@ -82,24 +104,21 @@ class Contrast(NetworkLoss):
         """The loss of each row, from scores whose first axis holds the true pair and then the negatives."""
         raise NotImplementedError
 
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        y = batch["y"].reshape(-1, *batch["y"].shape[-2:])
-        # Fixed shifts keep the objective deterministic, as L-BFGS and early stopping need.
-        count = min(self.n_negatives + 1, max(2, y.shape[1]))
-        candidates = torch.stack([y.roll(k * y.shape[1] // count, 1) for k in range(count)])
-        return self.contrast(self.score(outputs, candidates))
-
-    def finish(self, outputs: Tensor, batch: Batch) -> None:
-        self.reference.fit(outputs.mean(0), batch["y"])
-
     def predict(self, outputs: Tensor) -> Law:
         return RatioLaw(self.score, self.reference, outputs)
 
-    def _check_method(self) -> None:
-        if not hasattr(self, "reference"):
-            raise InputError(
-                f"To train as a method, {type(self).__name__} must build its own parts: give `d`."
-            )
+
+class RatioObjective(ContrastObjective):
+    """Starts from the ratio of a linear Gaussian posterior to a Gaussian prior."""
+
+    loss: "NeuralRatioLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.require_parts()
+        x, y = batch["x"], batch["y"]
+        self.loss.marginal.copy_(Whitening.start(torch.zeros_like(x[:, :1]), y)[1])
+        slopes, intercepts = Whitening.start(x, y, batch.get("weight"))
+        return slopes, self.padded(intercepts, y.shape[1])
 
 
 @register
@@ -127,6 +146,7 @@ class NeuralRatioLoss(Contrast):
         1.4
     """
 
+    objective_type = RatioObjective
     marginal: Tensor
 
     def __init__(
@@ -187,13 +207,6 @@ class NeuralRatioLoss(Contrast):
 
     def n_outputs(self, d: int) -> int:
         return Whitening.size(d) + self.context_dim
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        self._check_method()
-        x, y = batch["x"], batch["y"]
-        self.marginal.copy_(Whitening.start(torch.zeros_like(x[:, :1]), y)[1])
-        slopes, intercepts = Whitening.start(x, y, batch.get("weight"))
-        return slopes, nn.functional.pad(intercepts, (0, self.context_dim))
 
     def score(self, outputs: Tensor, y: Tensor) -> Tensor:
         guess, prior = Whitening(outputs, y.shape[-1]), Whitening(self.marginal, y.shape[-1])

@@ -10,8 +10,9 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import register
 from torchregress.distributions.location import StudentT
-from torchregress.losses.base import Likelihood, average, common_dtype, parts, positive
-from torchregress.losses.point import PointLoss
+from torchregress.losses.base import Likelihood, common_dtype, parts, positive
+from torchregress.losses.objective import Objective, average
+from torchregress.losses.point import PointLoss, PointObjective
 from torchregress.losses.trimmed import robust_start, without_levers
 
 __all__ = [
@@ -24,27 +25,34 @@ __all__ = [
 ]
 
 
-class RobustLoss(PointLoss):
-    """A loss ρ(r) of the residual r = y - ŷ, whose constants presume residuals of unit scale.
+class RobustObjective(PointObjective):
+    """Starts from least trimmed squares, and divides residuals by that fit's robust scale."""
 
-    As a method it starts from least trimmed squares, and divides residuals by that fit's robust scale.
-    """
-
-    residual_scale: Tensor
-
-    def __init__(self, reduction: str = "mean") -> None:
-        super().__init__(reduction)
-        self.register_buffer("residual_scale", torch.ones(1))
+    loss: "RobustLoss"
 
     def screen(self, batch: Batch) -> Batch:
         return without_levers(batch)
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slopes, intercepts, self.residual_scale = robust_start(batch)
+        slopes, intercepts, self.loss.residual_scale = robust_start(batch)
         return slopes, intercepts
 
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return super().objective(outputs / self.residual_scale, {"y": batch["y"] / self.residual_scale})
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return super().training_loss(
+            outputs / self.loss.residual_scale, {"y": batch["y"] / self.loss.residual_scale}
+        )
+
+
+class RobustLoss(PointLoss):
+    """A loss ρ(r) of the residual r = y - ŷ, whose constants presume residuals of unit scale."""
+
+    robust = True
+    objective_type = RobustObjective
+    residual_scale: Tensor
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.register_buffer("residual_scale", torch.ones(1))
 
 
 @register
@@ -113,6 +121,8 @@ class BarronLoss(RobustLoss):
     def __init__(self, alpha: float = 1.0, scale: float = 1.0, reduction: str = "mean") -> None:
         super().__init__(reduction)
         self.alpha, self.scale = alpha, positive("scale", scale)
+        # Above 1, a residual's influence grows without bound.
+        self.robust = alpha <= 1
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
         square = ((target - y_pred) / self.scale).square()
@@ -121,6 +131,30 @@ class BarronLoss(RobustLoss):
         if self.alpha == -math.inf:
             return -(square / -2).expm1()
         return barron(square, self.alpha) if self.alpha else (square / 2).log1p()
+
+
+class AdaptiveRobustObjective(RobustObjective):
+    """Also starts α and c at their optimum, since they would move too slowly at a network's rate."""
+
+    loss: "AdaptiveRobustLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, intercepts = super().start(batch)
+        fitted = (batch["x"] @ slopes + intercepts)[None]
+        optimiser = torch.optim.LBFGS(self.loss.parameters(), max_iter=30, line_search_fn="strong_wolfe")
+
+        def closure() -> Tensor:
+            optimiser.zero_grad()
+            value = average(self.training_loss(fitted, batch).T, batch).sum()
+            # A weak prior keeps both finite, and able to move, when the noise is Gaussian or absent.
+            raw_alpha, log_scale = self.loss.raw_alpha, self.loss.log_scale
+            value = value + 1e-3 * (raw_alpha**2 / 10 + log_scale**2 + (-log_scale).exp()).sum()
+            value.backward()
+            return value.detach()
+
+        optimiser.step(closure)
+        optimiser.zero_grad()
+        return slopes, intercepts
 
 
 @register
@@ -134,6 +168,7 @@ class AdaptiveRobustLoss(RobustLoss):
         tensor(1.1855)
     """
 
+    objective_type = AdaptiveRobustObjective
     nodes: Tensor
     widths: Tensor
 
@@ -162,25 +197,19 @@ class AdaptiveRobustLoss(RobustLoss):
         constant = self.log_scale[0] + (barron(self.nodes, alpha).neg().exp() @ self.widths).log()
         return barron(((target - y_pred) / self.scale).square(), alpha) + constant
 
+
+class StudentTObjective(Objective):
+    """Starts from least trimmed squares and its robust scale."""
+
+    loss: "StudentTLoss"
+
+    def screen(self, batch: Batch) -> Batch:
+        return without_levers(batch)
+
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slopes, intercepts = super().start(batch)
-        # Two numbers would move too slowly at a network's learning rate, so they start at their optimum.
-        fitted = (batch["x"] @ slopes + intercepts)[None]
-        optimiser = torch.optim.LBFGS(self.parameters(), max_iter=30, line_search_fn="strong_wolfe")
-
-        def closure() -> Tensor:
-            optimiser.zero_grad()
-            value = average(self.objective(fitted, batch).T, batch).sum()
-            # A weak prior keeps both finite, and able to move, when the noise is Gaussian or absent.
-            value = (
-                value + 1e-3 * (self.raw_alpha**2 / 10 + self.log_scale**2 + (-self.log_scale).exp()).sum()
-            )
-            value.backward()
-            return value.detach()
-
-        optimiser.step(closure)
-        optimiser.zero_grad()
-        return slopes, intercepts
+        slopes, intercepts, scale = robust_start(batch)
+        excess = [] if self.loss.df else [torch.ones_like(scale)]
+        return slopes, torch.cat([intercepts, scale.log().clamp(min=-14), *excess])
 
 
 @register
@@ -198,6 +227,9 @@ class StudentTLoss(Likelihood):
         tensor(1.8379)
     """
 
+    robust = True
+    objective_type = StudentTObjective
+
     def __init__(self, df: float | None = None, reduction: str = "mean") -> None:
         super().__init__(reduction)
         self.df = df if df is None else positive("df", df)
@@ -209,14 +241,6 @@ class StudentTLoss(Likelihood):
 
     def n_outputs(self, d: int) -> int:
         return 2 * d if self.df else 3 * d
-
-    def screen(self, batch: Batch) -> Batch:
-        return without_levers(batch)
-
-    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slopes, intercepts, scale = robust_start(batch)
-        excess = [] if self.df else [torch.ones_like(scale)]
-        return slopes, torch.cat([intercepts, scale.log().clamp(min=-14), *excess])
 
 
 def barron(square: Tensor, alpha: Tensor | float) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.linalg import chi2_quantile, log_det
@@ -46,6 +46,7 @@ class SLSLoss(Loss):
         error_init, error_min, k, t0: s steps after warm-up,
             e = error_min + (error_init - error_min) sigmoid(k (t0 - s)).
         frontier: A frontier of your own, in place of the one that `K` and `mode` describe.
+        quantile_net: A network of your own from contexts to three ascending thresholds, as `QuantileNetwork`.
 
     References:
         Braun, Jordan and Bach (2026), Super-Level-Set Regression: Conditional Quantiles via Volume
@@ -60,6 +61,8 @@ class SLSLoss(Loss):
         torch.Size([5, 32, 2])
     """
 
+    predicts = "region"
+    monotone = False
     step: Tensor
 
     def __init__(
@@ -79,6 +82,8 @@ class SLSLoss(Loss):
         t0: float = 1000,
         frontier: Frontier | None = None,
         reduction: str = "mean",
+        *,
+        quantile_net: nn.Module | None = None,
     ) -> None:
         super().__init__(reduction)
         if not 0 < tau < 1:
@@ -94,8 +99,13 @@ class SLSLoss(Loss):
             else UnionFrontier(d, context_dim, K, *shape)
         )
         self.register_buffer("step", torch.zeros((), dtype=torch.long))
-        start = tuple(chi2_quantile(d, level) for level in self.levels(0).tolist())
-        self.quantile_net = QuantileNetwork(context_dim, hidden_dim, start)
+        self.quantile_net = quantile_net or QuantileNetwork(
+            context_dim, hidden_dim, self.initial_thresholds()
+        )
+
+    def initial_thresholds(self) -> tuple[float, ...]:
+        """The three thresholds that would be right at the first step if G followed χ² with d degrees."""
+        return tuple(chi2_quantile(self.d, level) for level in self.levels(0).tolist())
 
     def forward(
         self,

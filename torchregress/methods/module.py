@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import autocast_devices, full_precision, promoted
+from torchregress.losses import Objective
 from torchregress.losses.base import Loss
 
 ADAMW = partial(torch.optim.AdamW, lr=5e-3, fused=True)
@@ -63,6 +64,7 @@ class RegressionModule(LightningModule):
         self.backbone, self.head = backbone, head
         self.loss: Any = loss
         self.optimizer = optimizer
+        self.constraint: Any = None
         self._total: Tensor | float = 0.0
         self._batches = 0
         self._stream_steps = math.inf
@@ -87,10 +89,12 @@ class RegressionModule(LightningModule):
             )
         network = self._network()
         with full_precision():
-            return self.loss.predict(self.loss.outputs(network, batch)), batch["y"]
+            return self.loss.predict(Objective.of(self.loss).outputs(network, batch, self.constraint)), batch[
+                "y"
+            ]
 
     def training_step(self, batch: Batch | Sequence[Tensor], batch_idx: int) -> Tensor:
-        loss = self._mean_loss(batch, "objective")
+        loss = self._mean_loss(batch, "training_loss")
         # Logging at every step would cost half as much as the step itself.
         self._total = self._total + promoted(loss.detach())
         self._batches += 1
@@ -98,7 +102,7 @@ class RegressionModule(LightningModule):
 
     def validation_step(self, batch: Batch | Sequence[Tensor], batch_idx: int) -> None:
         x = batch["x"] if isinstance(batch, Mapping) else batch[0]
-        self.log("val_loss", self._mean_loss(batch, "criterion"), batch_size=len(x), sync_dist=True)
+        self.log("val_loss", self._mean_loss(batch, "validation_loss"), batch_size=len(x), sync_dist=True)
 
     def predict_step(self, batch: Batch | Sequence[Tensor] | Tensor, batch_idx: int) -> Tensor:
         if not isinstance(batch, Mapping):
@@ -107,14 +111,17 @@ class RegressionModule(LightningModule):
             return self(batch["x"])
         network = self._network()
         with full_precision():
-            return self.loss.outputs(network, batch)
+            return Objective.of(self.loss).outputs(network, batch, self.constraint)
 
     def row_losses(self, batch: Batch, kind: str) -> Tensor:
-        """The loss's "objective" or "criterion" for each member and row, times the row's share."""
+        """The loss's "training_loss" or "validation_loss" for each member and row, times the row's share."""
         network = self._network()
         with full_precision():
             return (
-                getattr(self.loss, kind)(self.loss.outputs(network, batch), batch) * batch["member_weight"].T
+                getattr(Objective.of(self.loss), kind)(
+                    Objective.of(self.loss).outputs(network, batch, self.constraint), batch
+                )
+                * batch["member_weight"].T
             )
 
     def configure_gradient_clipping(

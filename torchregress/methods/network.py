@@ -11,6 +11,7 @@ from torchregress._utils.batches import Batch, subsample, take
 from torchregress.backbones import Linear
 from torchregress.data import RegressionDataModule
 from torchregress.data.batches import Batches, Epochs
+from torchregress.losses import Objective
 from torchregress.methods.module import RegressionModule
 from torchregress.methods.soap import SOAP
 from torchregress.methods.start import choose_components, component_counts, fit_start
@@ -57,7 +58,7 @@ def fit_network(spec: Spec, data: RegressionDataModule, train: Train) -> tuple[M
             facts["best_epoch"] = int(best.best_epoch.max()) + 1
     _bound(model, batches)
     seen = subsample(data.seen, max(_START_ROWS, _FINISH_OUTPUTS // model.backbone.intercepts.numel()))
-    model.loss.finish(model.outputs(seen), seen)
+    Objective.of(model.loss).finish(model.outputs(seen), seen)
     return model, facts
 
 
@@ -122,8 +123,8 @@ def _started(spec: Spec, data: RegressionDataModule, rows: Batch) -> Model:
         model.masses.load_state_dict(data.masses.state_dict())
     exact = isinstance(model.backbone, Linear)
     limit = max(_START_ROWS, 50_000 // len(model.backbone.gain))
-    rows = model.loss.screen(rows if exact else subsample(rows, limit))
-    fit_start(model.backbone, model.loss, rows, model.loss.start(rows), exact)
+    rows = Objective.of(model.loss).screen(rows if exact else subsample(rows, limit))
+    fit_start(model.backbone, model.loss, rows, Objective.of(model.loss).start(rows), exact, model.head)
     return model
 
 
@@ -135,6 +136,7 @@ def _train(
     decay = settings["weight_decay"] / max(settings["learning_rate"] * epochs * len(batches), 1)
     optimizer = partial(SOAP, lr=settings["learning_rate"], weight_decay=decay)
     module = RegressionModule(model.backbone, model.loss, optimizer=optimizer)
+    module.constraint = model.head
     separately = all(p.ndim > 1 and len(p) == model.backbone.members for p in module.parameters())
     best = BestWeights(validation, max(epochs // 3, 3), separately)
     train(stage, module, batches, epochs, [best] if len(validation["x"]) else [])

@@ -10,7 +10,7 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.linalg import ridge
 from torchregress.backbones import Backbone, linear_outputs
 from torchregress.distributions.mixture import mixture_log_prob
-from torchregress.losses import Loss
+from torchregress.losses import Loss, Objective
 from torchregress.losses.mixture import fit_mixture, whitened_residuals
 from torchregress.methods.stopping import surely_lower
 
@@ -40,7 +40,12 @@ def choose_components(batch: Batch, folds: int = 4) -> int:
 
 
 def fit_start(
-    backbone: Backbone, loss: Loss, batch: Batch, first: tuple[Tensor, Tensor], exact: bool
+    backbone: Backbone,
+    loss: Loss,
+    batch: Batch,
+    first: tuple[Tensor, Tensor],
+    exact: bool,
+    head: Callable | None = None,
 ) -> None:
     """Refine a first linear model by L-BFGS, for each member on its own rows, and store it in the backbone.
 
@@ -57,7 +62,7 @@ def fit_start(
 
     def objective(slopes: Tensor, intercepts: Tensor) -> Tensor:
         network = partial(linear_outputs, slopes=slopes, intercepts=intercepts)
-        return loss.objective(loss.outputs(network, batch), batch)
+        return Objective.of(loss).training_loss(Objective.of(loss).outputs(network, batch, head), batch)
 
     with torch.no_grad():
         gain, curvature, steps = _newton(

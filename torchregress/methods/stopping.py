@@ -76,7 +76,7 @@ class BestWeights(Callback):
     def _judge(self, module: RegressionModule) -> Tensor:
         current = [live.clone() for live in self._live]
         torch._foreach_copy_(self._live, self.average)
-        losses = module.eval().row_losses(self.rows, "criterion")
+        losses = module.eval().row_losses(self.rows, "validation_loss")
         module.train()
         torch._foreach_copy_(self._live, current)
         return losses if self.separately else losses.mean(0, keepdim=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchregress._utils.errors import InputError
 from torchregress.backbones import Backbone, Linear
 from torchregress.distributions import Law
-from torchregress.losses import Likelihood, Loss
+from torchregress.losses import Likelihood, Loss, Objective
 from torchregress.tables import Encoder
 
 
@@ -25,7 +25,7 @@ def coefficients(
     if not isinstance(backbone, Linear):
         raise InputError("Only a linear model has coefficients. Use backbone=linear.")
     slopes, intercepts = backbone.slopes.double().mean(0), backbone.intercepts.double().mean((0, 1))
-    slopes, intercepts = loss.effects(slopes, intercepts[: slopes.shape[1]])
+    slopes, intercepts = Objective.of(loss).effects(slopes, intercepts[: slopes.shape[1]])
     if not isinstance(loss, Likelihood) and isinstance(law := loss.predict(backbone.intercepts), Law):
         # A mixture or a flow is not centred on its location.
         intercepts = law.mean[0].double()

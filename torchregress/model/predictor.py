@@ -17,6 +17,7 @@ from torchregress.distributions.mixed import WithPointMasses
 from torchregress.distributions.point_masses import PointMasses
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.distributions.wrappers import Deferred
+from torchregress.losses import Objective
 from torchregress.model.checks import check_roles
 from torchregress.model.coefficients import coefficients
 from torchregress.model.config import Spec
@@ -57,9 +58,7 @@ class Predictor(nn.Module):
         self.masses = PointMasses(d, count) if count else None
         self.loss = build_loss(spec, self.encoder.n_outputs, d)
         self.backbone = build_backbone(spec, self.encoder, self.loss, d)
-        self.head = self.loss.head = (
-            None if has_law(self.loss) else build_head(spec["constraint"], self.scaler)
-        )
+        self.head = None if has_law(self.loss) else build_head(spec["constraint"], self.scaler)
         name = spec["calibration"].get("law")
         self.recalibration = construct("recalibration", _RECALIBRATIONS, {"name": name}, {}) if name else None
 
@@ -96,7 +95,9 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:
         """Each member's raw outputs, (members, n, outputs)."""
-        each = [self.loss.outputs(self.backbone, piece) for piece in self._pieces(batch)]
+        each = [
+            Objective.of(self.loss).outputs(self.backbone, piece, self.head) for piece in self._pieces(batch)
+        ]
         outputs = torch.cat(each, 1).detach()
         if outputs.sum().isnan() and (broken := int(outputs.isnan().any(-1).any(0).sum())):
             raise InputError(f"The network gives NaN for {broken} rows. Check them for extreme values.")

@@ -10,6 +10,7 @@ from torchregress._utils.linalg import chi2_quantile, invert, log_det, mahalanob
 from torchregress.distributions.mixture import GaussianMixture
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.frontiers import Components, Frontier, QuantileNetwork, VolumePreservingFlow, perceptron
+from torchregress.losses.objective import Objective
 from torchregress.losses.sls import SLSLoss
 
 _CLUES = 5
@@ -84,6 +85,31 @@ class AnchoredFrontier(Frontier):
         return Components(torch.zeros_like(alive[..., 0]), centres, factors)
 
 
+class WindowObjective(Objective):
+    """Trains on targets and on the mixture's draws, and validates on the regions' volumes."""
+
+    loss: "WindowLoss"
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Half of the rows, at random, swap their target for one of their `draws` from the mixture.
+
+        The mixture fits its training rows too well, and the draws keep the frontier from following them.
+        """
+        draws = batch["draws"]
+        choice = torch.randint(2 * draws.shape[1], (len(draws), 1, 1), device=draws.device)
+        drawn = draws.take_along_dim(choice % draws.shape[1], 1)[:, 0]
+        return self.loss.pointwise(outputs, drawn.where(choice[:, 0] < draws.shape[1], batch["y"]))
+
+    def validation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Each row's log-volume after a calibration on these very rows."""
+        loss, tau = self.loss, self.loss.tau
+        scores = loss.evaluate_frontier(batch["y"], outputs)[0] / loss.quantile_net(outputs)[..., 1]
+        # The mean of the quantiles around τ is steadier than the one at τ.
+        half = min(tau, 1 - tau) / 5
+        scale = scores.quantile(torch.linspace(tau - half, tau + half, 9).to(scores)).mean()
+        return loss.region(outputs, scale).in_units(loss.frontier.scaler).log_volume(points=128).to(scores)
+
+
 class WindowLoss(SLSLoss):
     """SLS on top of a mixture fitted by likelihood, so that warm-up trains the thresholds alone.
 
@@ -97,14 +123,14 @@ class WindowLoss(SLSLoss):
         14.5
     """
 
+    objective_type = WindowObjective
     frontier: AnchoredFrontier
 
     def __init__(self, d: int, K: int, tau: float, scaler: TargetScaler) -> None:
         frontier, features = AnchoredFrontier(d, K, scaler), d + 2
-        super().__init__(
-            d, K * sum(frontier.sizes) + features, tau=tau, error_init=0.2, hidden_dim=1, frontier=frontier
-        )
-        self.quantile_net = QuantileNetwork(features, 16, tuple(self.quantile_net.log_start.exp().tolist()))
+        context_dim, thresholds = K * sum(frontier.sizes) + features, QuantileNetwork(features, 16)
+        super().__init__(d, context_dim, tau=tau, error_init=0.2, frontier=frontier, quantile_net=thresholds)
+        thresholds.start_at(self.initial_thresholds())
         self.squared_radius = chi2_quantile(d, tau)
 
     def context(self, law: GaussianMixture) -> Tensor:
@@ -152,26 +178,8 @@ class WindowLoss(SLSLoss):
         exposed = at_surface.flatten(0, 1) > 0.999 * score
         return self.d / 2 * (areas * exposed * (score.log() - at_surface.flatten(0, 1).log())).sum(0)
 
-    def objective(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Half of the rows, at random, swap their target for one of their `draws` from the mixture.
-
-        The mixture fits its training rows too well, and the draws keep the frontier from following them.
-        """
-        draws = batch["draws"]
-        choice = torch.randint(2 * draws.shape[1], (len(draws), 1, 1), device=draws.device)
-        drawn = draws.take_along_dim(choice % draws.shape[1], 1)[:, 0]
-        return self.pointwise(outputs, drawn.where(choice[:, 0] < draws.shape[1], batch["y"]))
-
     def warmup_objective(self, distances: Tensor, parts: Components) -> Tensor:
         return distances.new_zeros(())
-
-    def criterion(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Each row's log-volume after a calibration on these very rows."""
-        scores = self.evaluate_frontier(batch["y"], outputs)[0] / self.quantile_net(outputs)[..., 1]
-        # The mean of the quantiles around τ is steadier than the one at τ.
-        half = min(self.tau, 1 - self.tau) / 5
-        scale = scores.quantile(torch.linspace(self.tau - half, self.tau + half, 9).to(scores)).mean()
-        return self.region(outputs, scale).in_units(self.frontier.scaler).log_volume(points=128).to(scores)
 
     def _tilted(self, law: GaussianMixture) -> GaussianMixture:
         """The shape of the density in the user's units, to first order in the log slope."""

@@ -10,6 +10,7 @@ from torchregress import metrics
 from torchregress.distributions import Law
 from torchregress.distributions.location import Gaussian
 from torchregress.distributions.survival import censored_log_prob
+from torchregress.losses import Objective
 from torchregress.model import Model
 from torchregress.tables import Rows
 
@@ -84,6 +85,6 @@ def _censored_nll(model: Model, rows: Rows) -> Tensor:
         return metrics.censored_nll(prediction, lower, upper, reduction="none")
     # A joint probability of intervals is known only to the loss that trains on it.
     batch = model.batch(rows)
-    members = model.loss.objective(model.outputs(batch), batch).double()
+    members = Objective.of(model.loss).training_loss(model.outputs(batch), batch).double()
     log_slopes = model.scaler.log_slope(model.scaler.encode(torch.tensor(rows.y))).where(lower == upper, 0)
     return np.log(len(members)) - (-members).logsumexp(0) + log_slopes.sum(1)

@@ -1,0 +1,112 @@
+"""How a loss is trained as a method: its warm start, what is minimised, and what is fitted afterwards."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from torchregress._utils.batches import Batch
+from torchregress._utils.linalg import ridge
+
+if TYPE_CHECKING:
+    from torchregress.losses.base import Loss
+
+Network = Callable[[Tensor], Tensor]
+
+
+class Objective:
+    """The steps by which a loss trains a network, which it names in its attribute `objective_type`.
+
+    An objective has no state: what it fits goes into the loss's buffers, and is saved with them. A trainer
+    calls `screen` and `start` once, `outputs` and `training_loss` at each step, and `finish` whenever the
+    model must be ready to predict. The defaults minimise the loss's `pointwise` from a ridge regression.
+
+    Batches are in training units, and hold `x`, `y` of shape (n, d), and the loss's `roles`.
+
+    Args:
+        loss: The loss to train.
+
+    Examples:
+        >>> import torch
+        >>> from torchregress.losses import MSELoss
+        >>> objective, batch = Objective.of(MSELoss()), {"x": torch.ones(2, 1), "y": torch.zeros(2, 1)}
+        >>> objective.training_loss(objective.outputs(lambda x: 3 * x[None], batch), batch)
+        tensor([[9., 9.]])
+    """
+
+    def __init__(self, loss: "Loss") -> None:
+        self.loss = loss
+
+    @staticmethod
+    def of(loss: "Loss") -> "Objective":
+        """The objective that `loss` offers."""
+        return loss.objective_type(loss)
+
+    def screen(self, batch: Batch) -> Batch:
+        """The rows that the linear model is fitted to. A network still trains on all of them."""
+        return batch
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Fit a first linear model, and what the loss needs before training, such as a robust scale.
+
+        Args:
+            batch: The training rows. `x` is (n, p), or one column of zeros if the inputs are not a table.
+
+        Returns:
+            The slopes, (p, n_locations), and the intercepts, (n_outputs,).
+        """
+        slopes, intercepts, _ = least_squares(batch, batch["y"])
+        d = len(intercepts)
+        repeats = self.loss.n_locations(d) // d
+        return slopes.repeat(1, repeats), self.padded(intercepts.repeat(repeats), d)
+
+    def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
+        """Run the network, in training and in prediction. Override this to add an offset, for example.
+
+        Args:
+            network: Maps `batch["x"]`, which may be images or tokens, to (members, n, n_outputs).
+            batch: The rows, which have no targets in prediction.
+            head: A constraint on the network's outputs.
+
+        Returns:
+            What the other steps and the loss's `predict` take, (members, n, outputs).
+        """
+        outputs = network(batch["x"])
+        return outputs if head is None else head(outputs)
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """What training minimises for each member and row, before the rows' weights: (members, n)."""
+        y = batch["y"].expand(*outputs.shape[:-1], -1)
+        return self.loss.pointwise(outputs, y).reshape(*outputs.shape[:-1], -1).sum(-1)
+
+    def validation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """What chooses the best epoch, (members, n)."""
+        return self.training_loss(outputs, batch)
+
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        """Fit what only prediction needs, such as a dispersion, to the outputs on the training rows.
+
+        It is also called at checkpoints. So its result must not depend on an earlier call, and must change
+        neither `training_loss` nor `validation_loss`.
+        """
+
+    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
+        """The coefficients of a linear model's prediction, from those of its locations."""
+        return slopes, intercepts
+
+    def padded(self, intercepts: Tensor, d: int) -> Tensor:
+        """The leading intercepts for `d` targets, followed by zeros for the other outputs."""
+        return nn.functional.pad(intercepts, (0, self.loss.n_outputs(d) - len(intercepts)))
+
+
+def average(values: Tensor, batch: Batch) -> Tensor:
+    """The mean over the rows of `values`, (n, d), under the batch's weights."""
+    if "weight" not in batch:
+        return values.mean(0)
+    return (batch["weight"] / batch["weight"].sum()).to(values) @ values
+
+
+def least_squares(batch: Batch, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The slopes (p, d), intercepts (d,) and residuals (n, d) of a ridge regression of `y` on the batch."""
+    slopes, intercepts, _ = ridge(batch["x"], y, batch.get("weight"))
+    return slopes, intercepts, y - batch["x"] @ slopes - intercepts
