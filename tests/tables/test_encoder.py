@@ -11,8 +11,8 @@ from scipy.stats import skew, zscore
 from torchregress._utils.errors import InputError
 from torchregress.model.migrations import upgrade_tables
 from torchregress.tables import Encoder
+from torchregress.tables.parsing import parse_outcomes
 from torchregress.tables.rows import as_parts
-from torchregress.tables.survey import parse_outcomes
 
 rng = np.random.default_rng(0)
 NUMBERS = pd.DataFrame({"normal": rng.normal(size=500), "flat": rng.random(500)})

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchregress._utils.errors import InputError
-from torchregress.data.streaming import read_whole
+from torchregress.data.streaming import read_rows, read_whole
 from torchregress.tables import Encoder, Layout, Roles, read_batches, read_table, write_batches
 from torchregress.tables.columns import as_numbers
-from torchregress.tables.locating import locate
+from torchregress.tables.files import locate
 
 CLEAN = """id,home town,x,day,y
 007,Oslo,1.25,2024-01-02,3.5
@@ -226,6 +226,10 @@ def test_numbers_can_be_names_and_no_names_are_needed(save):
         ("x,y\n1,5,3\n1,25,4\n2,5,4\n", {}, "more cells"),
         ("id,y\nA,1,5\nB,2,5\nC,3,5\n", {}, "more cells"),
         ("town,y\nOslo,1,5\n", {}, "more cells"),
+        ("town,y\nOslo,1,5\nBern,-2,25\nRome,3,0\n", {}, "more cells"),
+        ("x,y\n1,5,3\n2,25,4\n7,5,4\n", {}, "more cells"),
+        ("town,x,y\nOslo,1,5,3\nBern,2.5,4,5\nRome,1,250.75,4\n", {}, "more cells"),
+        ('"town","y"\n"Oslo",1,5\n"Bern",2,5\n"Rome",3,5\n', {}, "more cells"),
         ("x  town  y\n" + ROWS.replace("Bern", "    "), {}, "Row 2 .* 2 cells"),
         ("x  town  y\n" + ROWS.replace("Bern", "New York"), {}, "Row 2 .* 4 cells"),
         ('x\tnote\ty\n1\t"big\t2\n2\tsmall\t3\n3\t5"\t4\n4\tok\t5\n', {}, "row 1 .* 'note' .* 3 rows one"),
@@ -240,6 +244,19 @@ def test_numbers_can_be_names_and_no_names_are_needed(save):
 def test_faults_of_layout_are_named(save, text, settings, message):
     with pytest.raises(InputError, match=message):
         read_whole(save(text), Roles(target="y"), Layout(**settings))
+
+
+@pytest.mark.parametrize(
+    "text", ['"x","y"\n"1",7,3\n"2",8,4\n"3",9,5\n', '"x","n","y"\n"a",0.5,1,3\n"b",2,1,4\n"c",9,1,5\n']
+)
+def test_whole_numbers_after_quoted_row_names_are_not_cut_decimals(save, text):
+    assert read_whole(save(text), Roles(target="y")).y[:, 0].tolist() == [3, 4, 5]
+
+
+def test_only_parquet_takes_a_limit_on_the_rows_in_memory(save, tmp_path):
+    for path in (save(CLEAN), workbook(tmp_path / "book.xlsx", data=CELLS)):
+        with pytest.raises(InputError, match=r"rows_in_memory has no effect.*Parquet"):
+            read_rows(path, Roles(target="y"), limit=2)
 
 
 def test_quoted_prose_and_the_spaces_of_ids_are_kept(save):
@@ -313,6 +330,19 @@ def test_a_sheets_own_values_are_never_respelled(tmp_path):
     assert table.drop(columns="x").iloc[1].tolist() == ["1.234", 1200, day + span, span / 26, "False"]
     with pytest.raises(InputError, match="mixes two spellings"):
         read_table(workbook(tmp_path / "book.xlsx", data=[["x"], [1.234], ["1,5"]]))
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#REF!", "#VALUE!"])
+def test_a_formulas_error_is_refused_as_in_text(tmp_path, error):
+    path = workbook(tmp_path / "book.xlsx", data=[*CELLS, [error, "Oslo", 7]])
+    assert openpyxl.load_workbook(path).active["A6"].data_type == "e"
+    with pytest.raises(InputError, match=f"'x' has '{error}' in row 5"):
+        Encoder.fit(read_table(path))
+
+
+def test_a_lookup_that_found_nothing_is_missing(tmp_path):
+    table = read_table(workbook(tmp_path / "book.xlsx", data=[*CELLS, ["#N/A", "Oslo", 7]]))
+    np.testing.assert_array_equal(table["x"], [*TABLE.x, np.nan])
 
 
 def test_a_partitioned_folder_is_one_table(tmp_path):

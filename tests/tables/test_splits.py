@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchregress._utils.errors import InputError
-from torchregress.tables import Roles, Rows, split_rows
+from torchregress.tables import Roles, Rows, require_distinct_groups, split_rows
 
 
 def split(n, coverage=0.9, seed=0, **columns):
@@ -100,3 +100,16 @@ def test_a_table_of_labels_that_was_appended_to_itself_has_copies(times):
     source = np.tile(np.arange(1000), times)
     parts = split_of(rows[source])
     assert not set(item[source[parts.train]]) & set(item[source[parts.calibration]])
+
+
+@pytest.mark.parametrize("shift", [0, 2])
+def test_spellings_of_a_group_stay_together_but_share_a_guarantee_only_if_alike(shift):
+    rng = np.random.default_rng(0)
+    x, groups = rng.normal(size=(600, 1)), rng.choice(["AA", "Aa", *"bcdefghijk"], 600)
+    rows = Rows.from_arrays(x, x[:, 0] + shift * (groups == "Aa") + rng.normal(size=600), groups=groups)
+    assert len(set(rows.group[np.isin(groups, ["AA", "Aa"])])) == 1
+    if shift:
+        with pytest.raises(InputError, match="'AA', 'Aa' would be calibrated as one"):
+            require_distinct_groups(rows[100:])
+    else:
+        require_distinct_groups(rows[100:])

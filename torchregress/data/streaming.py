@@ -92,6 +92,11 @@ def read_rows(
     if limit is not None and (type(limit) is not int or limit < 1):
         raise InputError(f"trainer.rows_in_memory must be a whole number of at least 1, not {limit!r}.")
     if not is_parquet(path):
+        if limit is not None:
+            raise InputError(
+                f"Only Parquet is read in batches, so trainer.rows_in_memory has no effect on {path}. "
+                "Leave it out, or convert the file to Parquet."
+            )
         return read_whole(path, roles, layout), None
     _, names = locate(path, [], layout or Layout(), text=roles.verbatim)
     n, limit = Dataset.open(path).n_rows, limit or CELLS_IN_MEMORY // len(names)

@@ -1,8 +1,10 @@
-"""Reading one column, of any dtype, as numbers, dates or category labels."""
+"""One column of a table: finding it by name, and reading it as numbers, dates or category labels."""
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
 
 import numpy as np
 import pandas as pd
@@ -10,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
 
-from torchregress._utils.errors import InputError
-from torchregress.tables.census import SpellingCounts
+from torchregress._utils.errors import InputError, unknown
 from torchregress.tables.spelling import (
     PARSERS,
-    RIVALS,
+    SPELLINGS_OF,
+    SpellingCounts,
     as_text,
     clean,
     keeping_numbers,
@@ -24,18 +26,103 @@ from torchregress.tables.spelling import (
     zone_offsets,
 )
 
-GAP = ""
+UNNAMED = "Unnamed: "
+
+MISSING = ""
+"""The label of a missing value."""
+
 FEW_VALUES = 12
 
+_NAMES_LISTED = 10
+_REMEDIES = {
+    "number": "Correct or empty that cell, or leave the column out.",
+    "date": "Write it as 2024-01-31, with any time and zone as 10:00+01:00, or leave the column out.",
+    "duration": "Write it as 1:30:00 or as 2 days 1:30:00, empty that cell, or leave the column out.",
+}
+_CENSORED = (
+    "A target that is only known to lie beyond a limit needs two columns, dataset.lower and dataset.upper."
+)
 
-def refuse(bad: np.ndarray, column: pd.Series, fault: str, cure: str) -> None:
+
+def key(name: object) -> str:
+    """What is left of a name without its letter case, spaces, underscores and a header's leading #.
+
+    Examples:
+        >>> key("# Lot area") == key("lot_area")
+        True
+    """
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", str(name)).casefold()).lstrip("#")
+
+
+def listing(names: Sequence[str]) -> str:
+    """The first few names, quoted, for a message."""
+    return ", ".join(map(repr, names[:_NAMES_LISTED])) + (", ..." if len(names) > _NAMES_LISTED else "")
+
+
+def require_unique(names: Iterable[str]) -> None:
+    """Refuse a name that several columns have."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{count} columns are named {name!r}. Give each its own name.")
+
+
+class Header:
+    """A table's column names, in which a name finds itself or else its only other spelling."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        require_unique(self.names)
+        self.spellings: dict[str, list[str]] = defaultdict(list)
+        for name in self.names:
+            self.spellings[key(name)].append(name)
+
+    def __contains__(self, name: object) -> bool:
+        return key(name) in self.spellings
+
+    def find(self, name: str, kind: str = "column") -> str:
+        matches = self.spellings.get(key(name), [])
+        if not matches:
+            raise unknown(kind, name, self.names)
+        if name not in matches and len(matches) > 1:
+            raise InputError(f"{name!r} could be any of the columns {matches}. Spell it as the table does.")
+        return name if name in matches else matches[0]
+
+    def require(self, names: list[str]) -> list[str]:
+        """The table's spelling of each of the columns that a model needs."""
+        if missing := [name for name in names if name not in self]:
+            spare = [name for name in self.names if name not in names]
+            near = get_close_matches(missing[0], spare, n=1)
+            hint = f"Is {near[0]!r} meant to be {missing[0]!r}?" if near else "Add them."
+            raise InputError(f"The table is missing columns that the model needs: {listing(missing)}. {hint}")
+        found = [self.find(name) for name in names]
+        if len(set(found)) < len(set(names)):
+            shared = Counter(found).most_common(1)[0][0]
+            twins = [name for name, match in zip(names, found, strict=True) if match == shared]
+            raise InputError(f"The model needs the columns {twins}, but the table has only {shared!r}.")
+        return found
+
+
+def names_a_code(name: str) -> bool:
+    """Whether a column's name suggests that its numbers are labels rather than amounts.
+
+    Examples:
+        >>> [names_a_code(name) for name in ("ID", "shop_id", "customerId", "acid", "lines of code")]
+        [True, True, True, False, False]
+    """
+    *words, last = (word.lower() for word in re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name.strip()))
+    if words[-1:] == ["of"]:
+        return False
+    return last in ("id", "pid", "objid", "code", "zip", "zipcode", "postcode") or key(name) == "unnamed:0"
+
+
+def refuse(bad: np.ndarray, column: pd.Series, fault: str, remedy: str) -> None:
     """Raise at the first bad cell. Rows count from 1, below the header."""
     if bad.any():
         at = int(bad.argmax())
         row = column.index[at] if types.is_integer_dtype(column.index) else at
         cell = column.iloc[at]
         shown = "an empty cell (NaN)" if pd.isna(cell) is True else repr(str(cell)[:60])
-        raise InputError(f"Column {column.name!r} has {shown} in row {row + 1}, {fault}. {cure}")
+        raise InputError(f"Column {column.name!r} has {shown} in row {row + 1}, {fault}. {remedy}")
 
 
 def is_numeric(dtype: object) -> bool:
@@ -43,13 +130,13 @@ def is_numeric(dtype: object) -> bool:
 
 
 def is_empty(column: pd.Series) -> bool:
-    """Whether every cell is a gap."""
+    """Whether every cell is missing."""
     return bool(column.isna().all()) if is_numeric(column.dtype) else clean(column).null_count == len(column)
 
 
 def _parse(column: pd.Series, text: pa.Array, kind: str) -> np.ndarray:
-    census = SpellingCounts(kinds={kind, "duration"} if kind == "number" else {kind}).update(text)
-    if spelling := census.settle():
+    counts = SpellingCounts(kinds={kind, "duration"} if kind == "number" else {kind}).update(text)
+    if spelling := counts.settle():
         return PARSERS[spelling](text)
     filled = pc.not_equal(text, "none").fill_null(False).to_numpy(zero_copy_only=False)
     if kind == "number" and readable(text, "duration").sum() > readable(text, kind).sum():
@@ -59,17 +146,7 @@ def _parse(column: pd.Series, text: pa.Array, kind: str) -> np.ndarray:
     if strays.any() and re.match(r"[<>≤≥]=? ?-?[\d.,]", text[int(strays.argmax())].as_py()):
         remedy = f"{_CENSORED} In a feature, write a number instead."
     refuse(strays, column, f"which is not a {kind}", remedy)
-    raise InputError(census.complaint(column.name))
-
-
-_REMEDIES = {
-    "number": "Correct or empty that cell, or leave the column out.",
-    "date": "Write it as 2024-01-31, with any time and zone as 10:00+01:00, or leave the column out.",
-    "duration": "Write it as 1:30:00 or as 2 days 1:30:00, empty that cell, or leave the column out.",
-}
-_CENSORED = (
-    "A target that is only known to lie beyond a limit needs two columns, dataset.lower and dataset.upper."
-)
+    raise InputError(counts.complaint(column.name))
 
 
 def as_numbers(column: pd.Series) -> np.ndarray:
@@ -121,11 +198,11 @@ def _distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series, list[str]]:
     cells = as_text(column) if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype) else column
     codes, distinct = pd.factorize(cells, use_na_sentinel=False)
     text = as_text(pd.Series(distinct))
-    return codes, text, [GAP if cell is None else _label(cell) for cell in clean(text).to_pylist()]
+    return codes, text, [MISSING if cell is None else _label(cell) for cell in clean(text).to_pylist()]
 
 
 def _spellings(text: pd.Series) -> list[str]:
-    return [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in text.fillna(GAP).tolist()]
+    return [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in text.fillna(MISSING).tolist()]
 
 
 def as_spellings(column: pd.Series) -> tuple[np.ndarray, list[str], list[str]]:
@@ -167,7 +244,7 @@ def kind_of(column: pd.Series) -> str:
         return "date" if column.dtype.kind == "M" else "number"
     tally = pc.value_counts(present(clean(column)))
     text, counts = tally.field("values"), tally.field("counts").to_numpy()
-    for kind in RIVALS:
+    for kind in SPELLINGS_OF:
         fits = readable(text, kind)
         strays, total = counts[~fits].sum(), counts.sum()
         many = fits.sum() > FEW_VALUES and fits.mean() >= 0.5

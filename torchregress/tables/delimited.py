@@ -16,8 +16,21 @@ import pandas as pd
 from pandas.io.common import get_handle
 
 from torchregress._utils.errors import InputError
-from torchregress.tables import grid
-from torchregress.tables.layout import SPACES, Layout
+from torchregress.tables.layout import (
+    HEAD_ROWS,
+    SPACES,
+    Layout,
+    Row,
+    body,
+    find_header,
+    has_row_names,
+    is_data,
+    is_value,
+    names_of,
+    no_table,
+    supplied_names,
+    value_columns,
+)
 
 # A comma comes last because it is the one that numbers and prose also hold.
 SEPARATORS = "\t;|,"
@@ -28,7 +41,7 @@ _REMARK = re.compile(r"\s*#(?!N/A)")
 class Record(NamedTuple):
     """A row that is not empty, the number of lines up to its end, and its last line."""
 
-    cells: grid.Row
+    cells: Row
     end: int
     line: str
 
@@ -49,7 +62,7 @@ class Dialect:
     separator: str
     padded: bool = True
 
-    def split(self, lines: Iterable[str]) -> Iterator[tuple[int, grid.Row]]:
+    def split(self, lines: Iterable[str]) -> Iterator[tuple[int, Row]]:
         """Each row, after the number of lines up to its end."""
         if self.separator == SPACES and self.padded:
             lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
@@ -83,7 +96,9 @@ def _separator(lines: list[str]) -> str:
     """The one that cuts the most rows into the same number of cells. Spaces are the last resort."""
     if all(re.fullmatch(r"(-?\d+(,\d+)?)?", line.strip()) for line in lines[1:]) and "," not in lines[0]:
         return "\t"
-    records = {separator: Dialect(separator).records(lines) for separator in SEPARATORS + SPACES}
+    text = "".join(lines)
+    records = {each: Dialect(each).records(lines) if each in text else [] for each in SEPARATORS}
+    records[SPACES] = Dialect(SPACES).records(lines)
     best = max(SEPARATORS, key=lambda separator: _agreement(records[separator]))
     spaced = _agreement(records[SPACES])
     if not spaced or spaced < _agreement(records[best]):
@@ -95,8 +110,8 @@ def _separator(lines: list[str]) -> str:
     return SPACES if _are_words(names) or (len(names) > 1 and not _agreement(records[best])) else best
 
 
-def _are_words(names: grid.Row) -> bool:
-    return len(names) > 1 and not any(map(grid.is_value, names))
+def _are_words(names: Row) -> bool:
+    return len(names) > 1 and not any(map(is_value, names))
 
 
 def _header(records: list[Record], separator: str) -> Record:
@@ -106,22 +121,22 @@ def _header(records: list[Record], separator: str) -> Record:
     if separator == SPACES:
         below = [record for record in below if not record.marked] or below
     rows = [record.cells for record in below]
-    at, columns = grid.find_header(rows), grid.value_columns(rows)
-    if at == 0 and (not columns or grid.is_data(rows[0], columns)):
+    at, columns = find_header(rows), value_columns(rows)
+    if at == 0 and (not columns or is_data(rows[0], columns)):
         for record in reversed(records[:first]):
             cells = _unmarked(record.cells, separator, len(rows[0]))
-            fits = len(cells) == len(rows[0]) or grid.has_row_names(cells, rows)
+            fits = len(cells) == len(rows[0]) or has_row_names(cells, rows)
             # Units in brackets, or a rule of dashes, may stand between the names and the rows.
             if (
                 fits
                 and any(cell.lstrip("# ")[:1].isalpha() for cell in cells)
-                and not grid.is_data(cells, columns)
+                and not is_data(cells, columns)
             ):
                 return record._replace(cells=cells)
     return below[at]
 
 
-def _unmarked(cells: grid.Row, separator: str, width: int) -> grid.Row:
+def _unmarked(cells: Row, separator: str, width: int) -> Row:
     """A header without its #, which stays where it may be part of a name, as in "# of rooms"."""
     if not cells[0].strip("#") and (separator == SPACES or len(cells) > width):
         return cells[1:]
@@ -140,13 +155,13 @@ def _names(records: list[Record], separator: str, layout: Layout, path: Path) ->
         if header.marked:
             header = header._replace(cells=_unmarked(header.cells, separator, len(unmarked[-1].cells)))
     else:
-        names, repeated = grid.supplied_names(layout, [record.cells for record in unmarked], path)
+        names, repeated = supplied_names(layout, [record.cells for record in unmarked], path)
         remarks = [record.end for record in records if record.end < unmarked[0].end]
         return names, unmarked[0].end if repeated else max(remarks, default=0)
     below = [record for record in unmarked if record.end > header.end]
     quoted = all(record.line.startswith('"') for record in [header, *below[:1]])
-    labelled = grid.has_row_names(header.cells, [record.cells for record in below], quoted, separator == ",")
-    return grid.names_of(["", *header.cells] if labelled else header.cells), header.end
+    labelled = has_row_names(header.cells, [record.cells for record in below], quoted, separator == ",")
+    return names_of(["", *header.cells] if labelled else header.cells), header.end
 
 
 def _is_padded(lines: list[str], end: int, separator: str, width: int) -> bool:
@@ -166,17 +181,17 @@ def _is_padded(lines: list[str], end: int, separator: str, width: int) -> bool:
 def text_batches(path: Path, rows: int, layout: Layout) -> Iterator[pd.DataFrame]:
     """The cells under the header as they are written, without empty rows."""
     with open_text(path, layout.encoding) as file:
-        lines = list(islice(file, layout.header_line + grid.HEAD_ROWS)) or [""]
+        lines = list(islice(file, layout.header_line + HEAD_ROWS)) or [""]
     if "\0" in lines[0]:
         raise UnicodeError
     lines[0] = lines[0].removeprefix("\ufeff")
     dialect = Dialect(layout.separator or _separator(lines[max(layout.header_line - 1, 0) :] or lines))
     if not (records := dialect.records(lines)):
-        raise grid.no_table(path)
+        raise no_table(path)
     names, end = _names(records, dialect.separator, layout, path)
     dialect = replace(dialect, padded=_is_padded(lines, end, dialect.separator, len(names)))
     width = max(len(names), *(len(record.cells) for record in records)) + 2
-    columns = grid.value_columns([record.cells for record in records if record.end > end])
+    columns = value_columns([record.cells for record in records if record.end > end])
     with open_text(path, layout.encoding) as file:
         for _ in range(end):
             file.readline()
@@ -196,7 +211,7 @@ def text_batches(path: Path, rows: int, layout: Layout) -> Iterator[pd.DataFrame
             )
         advice = f"Name every column, and put quotes around cells that hold {dialect.separator!r}."
         count = 0
-        for batch in grid.body(chunks, names, path, advice):
+        for batch in body(chunks, names, path, advice):
             _check_quotes(batch, count, dialect.separator, columns, path)
             count += len(batch)
             yield batch
@@ -207,7 +222,7 @@ def _spaced_chunks(
 ) -> Iterator[pd.DataFrame]:
     """Rows of exactly the header's width, since spaces do not show which cell a short row lacks."""
 
-    def rows() -> Iterator[grid.Row]:
+    def rows() -> Iterator[Row]:
         lines = (line for line in file if line.strip() and not _is_remark(line, dialect, width))
         for number, (_, row) in enumerate(dialect.split(lines), 1):
             if len(row) < width or any(row[width:]):
@@ -244,7 +259,7 @@ def _check_quotes(batch: pd.DataFrame, before: int, separator: str, columns: set
                 )
 
 
-def _are_whole_rows(rows: list[grid.Row], width: int, columns: set[int]) -> bool:
+def _are_whole_rows(rows: list[Row], width: int, columns: set[int]) -> bool:
     if width < 2 or len(rows) < 2 or any(len(row) != width for row in rows):
         return False
-    return not columns or 2 * sum(grid.is_data(row, columns) for row in rows) > len(rows)
+    return not columns or 2 * sum(is_data(row, columns) for row in rows) > len(rows)

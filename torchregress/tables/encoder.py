@@ -8,15 +8,37 @@ import numpy as np
 import pandas as pd
 
 from torchregress._utils.errors import InputError
-from torchregress.tables.categories import Categories
-from torchregress.tables.clocks import SECONDS_A_DAY, Clock
-from torchregress.tables.columns import GAP, as_labels, as_numbers, is_numeric, kind_of, refuse
-from torchregress.tables.evidence import Evidence
-from torchregress.tables.joint import MAX_COLUMNS, Envelope
-from torchregress.tables.labels import distinct_spellings, is_amount, nearly_unique
-from torchregress.tables.names import Header, names_a_code
-from torchregress.tables.scaling import SAMPLE_ROWS, Scaler, many_valued
-from torchregress.tables.survey import Memory, memory_of, parse_text
+from torchregress.tables.categories import (
+    UNSEEN,
+    Categories,
+    TargetSample,
+    distinct_spellings,
+    is_amount,
+    nearly_unique,
+)
+from torchregress.tables.columns import (
+    MISSING,
+    Header,
+    as_labels,
+    as_numbers,
+    as_spellings,
+    is_numeric,
+    kind_of,
+    listing,
+    names_a_code,
+    refuse,
+)
+from torchregress.tables.numeric import (
+    ENVELOPE_COLUMNS,
+    SAMPLE_ROWS,
+    Envelope,
+    Scaler,
+    TimeZone,
+    many_valued,
+)
+from torchregress.tables.parsing import Spellings, memory_of, parse_text
+from torchregress.tables.rows import Rows
+from torchregress.tables.spelling import SECONDS_A_DAY
 
 MAX_FEATURES = 10_000
 MAX_OUTPUTS = 20_000
@@ -26,15 +48,15 @@ CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
 
 @dataclass
 class Encoder:
-    """Encodes numbers, dates, booleans and categories, with or without gaps, as roughly standard floats.
+    """Encodes numbers, dates, booleans and categories, which may be missing, as roughly standard floats.
 
-    The outputs are the numbers and the dates' trends in the table's order, then indicators of their gaps,
+    The outputs are the numbers and the dates' trends in the table's order, then indicators of missing ones,
     the dates' cycles and the categories. If no column is of use there is one output, always zero.
 
     Attributes:
         linear: Keep numbers affine and leave out a reference category, so that `coefficients` holds.
         numbers: The columns that go through the scaler. Dates among them are counted in days.
-        gapped: Those of them that had gaps in training.
+        gapped: Those of them that had missing values in training.
         cycles: The cycles of each column of dates.
         continuous: The indices of the outputs that are numbers with more than two values.
         readings: How each column was read, those left out included.
@@ -59,8 +81,8 @@ class Encoder:
     continuous: list[int] = field(default_factory=list)
     readings: dict[str, str] = field(default_factory=dict)
     envelope: Envelope | None = None
-    spellings: Memory = field(default_factory=dict)
-    clocks: dict[str, Clock] = field(default_factory=dict)
+    spellings: Spellings = field(default_factory=dict)
+    clocks: dict[str, TimeZone] = field(default_factory=dict)
     durations: list[str] = field(default_factory=list)
 
     @classmethod
@@ -82,12 +104,12 @@ class Encoder:
             features, [name for name in kinds if kinds[name] != "category"], spellings
         )
         coded = [name for name, kind in kinds.items() if kind == "number" and _may_be_codes(features[name])]
-        evidence = None if y is None else Evidence(y, lambda rows: _context(features.iloc[rows], coded))
+        sample = None if y is None else TargetSample(y, lambda rows: _context(features.iloc[rows], coded))
         encoder = cls(linear, spellings=spellings | learned)
         columns: list[np.ndarray] = []
         for name, kind in kinds.items():
-            if kind == "category" or (name in coded and not is_amount(features[name], evidence)):
-                encoder.readings[name] = encoder._add_categories(name, features[name], evidence)
+            if kind == "category" or (name in coded and not is_amount(features[name], sample)):
+                encoder.readings[name] = encoder._add_categories(name, features[name], sample)
             elif (values := encoder._add_numbers(name, features[name], kind)) is not None:
                 columns.append(values)
         encoder.scaler = Scaler.fit(columns, linear)
@@ -102,7 +124,7 @@ class Encoder:
         return encoder
 
     def _fit_envelope(self, columns: list[np.ndarray]) -> Envelope | None:
-        if not (judged := self.continuous[:MAX_COLUMNS]):
+        if not (judged := self.continuous[:ENVELOPE_COLUMNS]):
             return None
         n = len(columns[0])
         rows = np.random.default_rng(0).choice(n, min(n, SAMPLE_ROWS), replace=False)
@@ -111,11 +133,11 @@ class Encoder:
 
     def _add_numbers(self, name: str, column: pd.Series, kind: str) -> np.ndarray | None:
         """Take a column of numbers or dates on, and return its values. None if it is of no use."""
-        clock = Clock.fit(column) if kind == "date" else None
-        values, local = _values(column, clock)
+        zone = TimeZone.fit(column) if kind == "date" else None
+        values, local = _values(column, zone)
         seen = values[~np.isnan(values)]
-        gaps = len(values) - len(seen)
-        if not len(seen) or (not gaps and np.ptp(seen) <= 1e-15 * np.abs(seen).max()):
+        missing = len(values) - len(seen)
+        if not len(seen) or (not missing and np.ptp(seen) <= 1e-15 * np.abs(seen).max()):
             self.readings[name] = f"not used, as it is {'constant' if len(seen) else 'empty'}"
             return None
         if many_valued(seen, 2):
@@ -125,23 +147,23 @@ class Encoder:
         if column.dtype.kind == "m":
             self.durations.append(name)
             words = ["duration in seconds"]
-        if clock is not None:
-            self.clocks[name] = clock
+        if zone is not None:
+            self.clocks[name] = zone
             self.cycles[name] = [cycle for cycle, period in CYCLES.items() if _turns(local, period)]
-            words = [clock.describe(), "trend", *(f"time of {cycle}" for cycle in self.cycles[name])]
-        if gaps:
+            words = [zone.describe(), "trend", *(f"time of {cycle}" for cycle in self.cycles[name])]
+        if missing:
             self.gapped.append(name)
-            words.append(f"gaps in {gaps} of {len(values)} rows")
+            words.append(f"gaps in {missing} of {len(values)} rows")
         self.readings[name] = ", ".join(words)
         return values
 
-    def _add_categories(self, name: str, column: pd.Series, evidence: Evidence | None) -> str:
-        apart = [] if evidence is None else distinct_spellings(column, evidence)
+    def _add_categories(self, name: str, column: pd.Series, sample: TargetSample | None) -> str:
+        apart = [] if sample is None else distinct_spellings(column, sample)
         codes, labels = as_labels(column, apart)
         counts = np.bincount(codes)
         if len(labels) < 2:
             return "not used, as it is constant"
-        if nearly_unique(counts[int(labels[0] == GAP) :]):
+        if nearly_unique(counts[int(labels[0] == MISSING) :]):
             return _why_unused(column)
         self.categories[name] = replace(Categories.fit(name, labels, counts, self.linear), apart=apart)
         return self.categories[name].describe()
@@ -191,8 +213,8 @@ class Encoder:
         return features, x, {name: read[name][1] for name in self.cycles}
 
     def _filled(self, x: np.ndarray) -> np.ndarray:
-        gaps = np.isnan(x)
-        return np.where(gaps, self.scaler.fill, x) if gaps.any() else x
+        missing = np.isnan(x)
+        return np.where(missing, self.scaler.fill, x) if missing.any() else x
 
     @cached_property
     def _gapped(self) -> np.ndarray:
@@ -238,7 +260,9 @@ class Encoder:
         if self.envelope is not None:
             ordinary = ~far.any(1)
             far[ordinary] = self.envelope.responsible(z[ordinary])
-        unseen = [categories.positions(features[name]) == -1 for name, categories in self.categories.items()]
+        unseen = [
+            categories.positions(features[name]) == UNSEEN for name, categories in self.categories.items()
+        ]
         return pd.DataFrame(np.column_stack([far, *unseen]), features.index, self.columns)
 
     def far_outside(self, features: pd.DataFrame) -> np.ndarray:
@@ -260,7 +284,7 @@ class Encoder:
         intercept = (
             np.asarray(intercepts, np.float64) - (self.scaler.anchor + self.scaler.centre) @ slopes[:count]
         )
-        # A gap's coefficient is then the whole contribution of its column, as if the gap were a zero.
+        # An indicator's coefficient is then the whole contribution of its column, as if the value were 0.
         slopes[count : count + len(self.gapped)] += (slopes[:count].T * self.scaler.fill).T[self._gapped]
         names = [f"{name} (feature)" if name == "intercept" else name for name in self.names]
         return {"intercept": intercept, **(dict(zip(names, slopes, strict=True)) if self.columns else {})}
@@ -274,8 +298,27 @@ class Encoder:
         scaler = Scaler(**{name: np.array(value, np.float64) for name, value in state["scaler"].items()})
         categories = {name: Categories(**value) for name, value in state["categories"].items()}
         envelope = Envelope(**state["envelope"]) if state.get("envelope") else None
-        clocks = {name: Clock(**value) for name, value in state["clocks"].items()}
+        clocks = {name: TimeZone(**value) for name, value in state["clocks"].items()}
         return replace(cls(**state), scaler=scaler, categories=categories, envelope=envelope, clocks=clocks)
+
+
+def require_distinct_groups(rows: Rows) -> None:
+    """Refuse spellings that are one group, as AA and Aa are, if the targets show that they are two.
+
+    A split needs no such check, since rows that are kept together without need leak nothing. A guarantee for
+    each group does: it would hold for the two together, and for neither alone.
+    """
+    if rows.group_as_written is None or rows.y is None:
+        return
+    column = pd.Series(rows.group_as_written)
+    sample = TargetSample(rows.y, lambda positions: _context(rows.features.iloc[positions], []))
+    if merged := distinct_spellings(column, sample):
+        _, spellings, labels = as_spellings(column)
+        twins = sorted({each for each, label in zip(spellings, labels, strict=True) if label == merged[0]})
+        raise InputError(
+            f"The groups {listing(twins)} would be calibrated as one, since labels ignore letter case and "
+            "leading zeros, but their targets differ. Give them names that differ in more than that."
+        )
 
 
 def _may_be_codes(column: pd.Series) -> bool:
@@ -301,10 +344,10 @@ def _why_unused(column: pd.Series) -> str:
     return "not used, as it holds records, or lists of several lengths"
 
 
-def _values(column: pd.Series, clock: Clock | None) -> tuple[np.ndarray, np.ndarray]:
+def _values(column: pd.Series, zone: TimeZone | None) -> tuple[np.ndarray, np.ndarray]:
     """The numbers twice, or else the days since 1970 in UTC and in local time."""
-    if clock is not None:
-        instants, local = clock.read(column)
+    if zone is not None:
+        instants, local = zone.read(column)
         return instants / SECONDS_A_DAY, local / SECONDS_A_DAY
     values = as_numbers(column)
     refuse(np.isinf(values), column, "but a feature must not be infinite", "Correct or empty that cell.")

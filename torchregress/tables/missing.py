@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from torchregress._utils.errors import InputError
-from torchregress.tables.columns import as_numbers, kind_of
+from torchregress.tables.columns import as_numbers, kind_of, listing
 
 _HIGHEST_LONE_CODE = -9
-_COLUMNS_NAMED = 10
 
 
 def declared_codes(missing: Any) -> list[float] | None:
@@ -135,8 +134,7 @@ def _spelled(values: Sequence[float], separator: str = ",") -> str:
 
 
 def _note(value: float, names: list[str], codes: list[float]) -> str:
-    listing = ", ".join(map(repr, names[:_COLUMNS_NAMED])) + (", ..." if len(names) > _COLUMNS_NAMED else "")
     return (
-        f"{_spelled([value])} in {listing} looks like a code for a missing value, but is read as a number. "
-        f"If it is one, train with dataset.missing=[{_spelled([*codes, value])}]."
+        f"{_spelled([value])} in {listing(names)} looks like a code for a missing value, but is read as a "
+        f"number. If it is one, train with dataset.missing=[{_spelled([*codes, value])}]."
     )

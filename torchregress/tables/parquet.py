@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchregress._utils.errors import InputError
-from torchregress.tables.grid import no_rows
-from torchregress.tables.names import UNNAMED, key
+from torchregress.tables.columns import UNNAMED, key
+from torchregress.tables.layout import no_rows
 from torchregress.tables.spelling import as_text, is_opaque
 
 PARQUET = (".parquet", ".pq")
@@ -112,22 +112,15 @@ def _partitions(folder: Path) -> dict[str, dict[str, str | None]]:
     files = ds.dataset(str(folder.absolute()), pa.schema([]), "parquet").files
     if not files:
         raise InputError(f"The folder {folder} holds no Parquet files. Name a file.")
-    pieces = {
-        name: [part.partition("=") for part in Path(name).relative_to(folder.absolute()).parts[:-1]]
-        for name in files
-    }
-    labels = list(
-        dict.fromkeys(unquote(label) for parts in pieces.values() for label, equals, _ in parts if equals)
-    )
-    return {
-        name: dict.fromkeys(labels)
-        | {
-            unquote(label): None if cell == _NULL_PARTITION else unquote(cell)
-            for label, equals, cell in parts
-            if equals
-        }
-        for name, parts in sorted(pieces.items())
-    }
+    cells = {name: _folder_cells(Path(name).relative_to(folder.absolute())) for name in files}
+    absent = dict.fromkeys(label for named in cells.values() for label in named)
+    return {name: absent | cells[name] for name in sorted(cells)}
+
+
+def _folder_cells(file: Path) -> dict[str, str | None]:
+    """The cells that a file's folders name, as text. Arrow's own reading would make 7 of 007."""
+    pairs = (part.split("=", 1) for part in file.parent.parts if "=" in part)
+    return {unquote(label): None if cell == _NULL_PARTITION else unquote(cell) for label, cell in pairs}
 
 
 def _column(table: pa.Table, field: pa.Field) -> pa.ChunkedArray:

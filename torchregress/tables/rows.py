@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchregress._utils.errors import InputError, require_known
-from torchregress.tables.columns import GAP, as_dates, as_labels, as_numbers, kind_of, refuse
-from torchregress.tables.names import Header
+from torchregress.tables.columns import MISSING, Header, as_dates, as_labels, as_numbers, kind_of, refuse
 
 MAX_TARGETS = 256
 
@@ -49,10 +48,11 @@ class Rows:
         extras: Those given among weight, exposure and propensity, (n,), and lower, upper and y_error,
             (n, d). The bounds are equal where y was seen, and infinite where they are open.
         x_error: Standard deviations, each column named after its feature.
-        group, split: Labels, (n,).
+        group, split: Labels, (n,), which ignore letter case and extra spaces.
         time: Numbers, (n,). Dates are seconds since 1970.
         notes: What the user should know about how the rows were chosen.
         inputs: Inputs of any shape, (n, ...), which a user's own network takes in place of encoded features.
+        group_as_written: The cells that `group` was read from.
 
     Examples:
         >>> rows = Rows.from_arrays([[0.0], [1.0]], [3.0, 5.0], event=[1, 0])
@@ -71,6 +71,7 @@ class Rows:
     split: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
     inputs: np.ndarray | None = None
+    group_as_written: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.features):
@@ -195,7 +196,7 @@ def as_frame(data: Any, name: str, matrix: bool = False) -> pd.DataFrame:
     try:
         array = np.asarray(data)
     except ValueError:
-        raise InputError(f"The rows of {name} differ in length. Fill the gaps with NaN.") from None
+        raise InputError(f"The rows of {name} differ in length. Fill them up with NaN.") from None
     if array.dtype.kind == "c":
         raise InputError(f"Complex data not supported: split {name} into its real and imaginary parts.")
     if array.ndim != 2 and (matrix or array.ndim != 1):
@@ -217,16 +218,16 @@ def _name_errors(errors: pd.DataFrame, features: pd.DataFrame, named: bool) -> p
 
 
 def numbers(part: pd.DataFrame) -> np.ndarray:
-    """A frame as float64, NaN for a gap."""
+    """A frame as float64, NaN for a missing value."""
     return np.column_stack([as_numbers(column) for _, column in part.items()])
 
 
-def _checked(part: pd.DataFrame, role: str, gaps: bool = False) -> np.ndarray:
+def _checked(part: pd.DataFrame, role: str, optional: bool = False) -> np.ndarray:
+    """The numbers, if they keep the role's rule. Where they are `optional`, a missing one is 0."""
     values = numbers(part)
     rule, demand = _RULES[role]
-    values = np.where(np.isnan(values), 0, values) if gaps else values
-    for value, (_, column) in zip(values.T, part.items(), strict=True):
-        refuse(~(np.isfinite(value) & rule(value)), column, f"but {demand}", _FIX)
+    values = np.where(np.isnan(values), 0, values) if optional else values
+    _refuse_any(~(np.isfinite(values) & rule(values)), part, f"but {demand}")
     return values
 
 
@@ -247,7 +248,8 @@ def _intervals(parts: Parts, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.
     return np.where(np.isnan(y), ends[0] / 2 + ends[1] / 2, y.clip(lower, upper)), lower, upper
 
 
-def _outcomes(parts: Parts, rows: Rows) -> None:
+def _set_outcomes(parts: Parts, rows: Rows) -> None:
+    """Give the rows their targets, with any bounds and errors."""
     target = parts.get("target", parts.get("lower"))
     assert target is not None
     if not 0 < (d := target.shape[1]) <= MAX_TARGETS:
@@ -275,7 +277,7 @@ def _outcomes(parts: Parts, rows: Rows) -> None:
 def _labels(column: pd.Series, role: str) -> np.ndarray:
     codes, labels = as_labels(column)
     values = np.array(labels, dtype=object)[codes]
-    refuse(values == GAP, column, f"but every row needs its {role}", _FIX)
+    refuse(values == MISSING, column, f"but every row needs its {role}", _FIX)
     return values
 
 
@@ -288,14 +290,17 @@ def assemble(parts: Parts) -> Rows:
             raise InputError(f"{role} must be one column, with shape (rows,), not {parts[role].shape}.")
     rows = Rows(parts["features"], ids=parts["id"]) if "id" in parts else Rows(parts["features"])
     if "target" in parts or "lower" in parts:
-        _outcomes(parts, rows)
+        _set_outcomes(parts, rows)
     for role in ("weight", "exposure", "propensity"):
         if role in parts:
             rows.extras[role] = _checked(parts[role], role)[:, 0]
     if (errors := parts.get("x_error")) is not None:
-        rows.x_error = pd.DataFrame(_checked(errors, "y_error", gaps=True), errors.index, errors.columns)
-    for role in {"group", "split"} & set(parts):
-        setattr(rows, role, _labels(parts[role].iloc[:, 0], role))
+        rows.x_error = pd.DataFrame(_checked(errors, "y_error", optional=True), errors.index, errors.columns)
+    if "group" in parts:
+        column = parts["group"].iloc[:, 0]
+        rows.group, rows.group_as_written = _labels(column, "group"), column.to_numpy()
+    if "split" in parts:
+        rows.split = _labels(parts["split"].iloc[:, 0], "split")
     if "time" in parts:
         column = parts["time"].iloc[:, 0]
         rows.time = as_numbers(column) if kind_of(column) == "number" else as_dates(column)

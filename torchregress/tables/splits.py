@@ -1,4 +1,8 @@
-"""Dividing rows among training, validation, calibration and test."""
+"""Dividing rows among training, validation, calibration and test.
+
+Copies of a record must stay in one split, or a model is calibrated on rows that it has memorised. Cases that
+recur must not: new rows will repeat training rows too, and calibration rows that never do are too hard.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -9,10 +13,10 @@ import pandas as pd
 
 from torchregress._utils.conformal import rows_needed
 from torchregress._utils.errors import InputError, unknown
-from torchregress.tables.copies import originals
+from torchregress.tables.columns import is_numeric
 from torchregress.tables.rows import Rows
 
-CALIBRATION_SHARE = Fraction(15, 100)
+CALIBRATION_FRACTION = Fraction(15, 100)
 MAX_HELD_OUT = 5000
 MIN_TRAIN = 3
 MIN_TIMES = 20
@@ -22,6 +26,10 @@ _PARTS = {
     "validation": "validation", "valid": "validation", "val": "validation", "dev": "validation",
     "calibration": "calibration", "calib": "calibration", "cal": "calibration",
 }  # fmt: skip
+
+_FEWEST_ORIGINALS = 30
+_MARGIN = 5
+"""How many times more or less often than by chance a thing must happen to count."""
 
 
 @dataclass
@@ -76,7 +84,7 @@ def split_rows(
         own[part] for part in ("train", "validation", "calibration", "test")
     )
     if not len(test) and test_fraction:
-        pool, test = _carve(pool, units, _share(len(pool), test_fraction))
+        pool, test = _carve(pool, units, _count_of(len(pool), test_fraction))
         if rows.split is not None:
             notes.append("The split column has no test rows, so some training rows test.")
     if not calibrate:
@@ -85,7 +93,7 @@ def split_rows(
         if len(pool) < needed + max(needed, MIN_TRAIN):
             raise _too_few(len(rows), len(pool), needed, coverage, test_fraction if rows.split is None else 0)
         count = min(
-            math.ceil(CALIBRATION_SHARE * (len(pool) + len(validation))), MAX_HELD_OUT, len(pool) // 2
+            math.ceil(CALIBRATION_FRACTION * (len(pool) + len(validation))), MAX_HELD_OUT, len(pool) // 2
         )
         pool, calibration = _carve(pool, units, max(count, needed), needed)
     if len(calibration) < needed or len(pool) < (MIN_TRAIN if calibrate else 2):
@@ -101,14 +109,14 @@ def split_rows(
     return Split(train, calibration, test, fold, int(fold.max()) + 1, notes)
 
 
-def _share(n: int, fraction: float) -> int:
+def _count_of(n: int, fraction: float) -> int:
     return max(1, round(n * fraction))
 
 
 def _too_few(n: int, left: int, needed: int, coverage: float, test_fraction: float) -> InputError:
     least = needed + max(needed, MIN_TRAIN)
     total = least if test_fraction else least + n - left
-    while test_fraction and total - _share(total, test_fraction) < least:
+    while test_fraction and total - _count_of(total, test_fraction) < least:
         total += 1
     return InputError(
         f"Too few rows (n_samples={n}): coverage {coverage} needs {needed} to calibrate, and so at least "
@@ -173,7 +181,7 @@ def _carve(pool: np.ndarray, units: np.ndarray, count: int, least: int = 1) -> t
 
 def _folds(units: np.ndarray, fraction: float, folds: int) -> np.ndarray:
     fold, pool = np.full(len(units), -1), np.arange(len(units))
-    count = min(_share(len(units), fraction), MAX_HELD_OUT)
+    count = min(_count_of(len(units), fraction), MAX_HELD_OUT)
     for k in range(min(folds, len(units) // count) if fraction else 0):
         pool, held = _carve(pool, units, count) if k == 0 or len(pool) > count else (pool[:0], pool)
         if len(units) - len(held) < 2:
@@ -194,3 +202,67 @@ def _own_parts(rows: Rows) -> dict[str, np.ndarray]:
             f"The split column puts group {spans.idxmax()!r} in two parts. Keep each group whole."
         )
     return {part: np.flatnonzero(parts == part) for part in _PARTS.values()}
+
+
+def originals(rows: Rows) -> np.ndarray:
+    """The position of the row that each row is a copy of, or its own: (n,).
+
+    Equal rows are copies if equal features nearly always have equal targets, and independent draws would
+    not repeat as these rows do.
+
+    Examples:
+        >>> X = np.random.default_rng(0).normal(size=(50, 2))[[*range(50), 7]]
+        >>> originals(Rows.from_arrays(X, X.sum(1)))[-3:].tolist()
+        [48, 49, 7]
+    """
+    own = np.arange(len(rows))
+    if rows.y is None or not (targets := pd.DataFrame(rows.y)).duplicated().any():
+        return own
+    # A cell may hold a list, which has no hash.
+    features = rows.features.astype(
+        {name: "str" for name, kind in rows.features.dtypes.items() if kind == "O"}
+    )
+    x, y = (pd.util.hash_pandas_object(part, index=False).to_numpy() for part in (features, targets))
+    same_x, same_row = _firsts(x), _firsts(x ^ (y >> 1))
+    later = same_x != own
+    if not later.any() or np.sum(~later) < _FEWEST_ORIGINALS:
+        return own
+    if _MARGIN * (y != y[same_x])[later].mean() >= 1 - _agreement(y):
+        return own
+    copied = _too_exact(rows.features[~later], _agreement(x)) or _too_regular(same_row)
+    return same_row if copied else own
+
+
+def _firsts(values: np.ndarray) -> np.ndarray:
+    _, first, index = np.unique(values, return_index=True, return_inverse=True)
+    return first[index]
+
+
+def _agreement(values: np.ndarray) -> float:
+    """The proportion of pairs of entries that are equal."""
+    counts = np.unique(values, return_counts=True)[1]
+    return float(np.sum(counts * (counts - 1)) / (len(values) * (len(values) - 1)))
+
+
+def _too_exact(distinct: pd.DataFrame, observed: float) -> bool:
+    """Whether rows agree far more often than the measurements of the distinct ones would by chance.
+
+    Labels and indicators are no evidence: they name kinds of things, which recur, and they go together.
+    """
+    chance = 1.0
+    for _, column in distinct.items():
+        if (is_numeric(column.dtype) or column.dtype.kind in "mM") and column.nunique() > 2:
+            chance *= _agreement(pd.factorize(column)[0])
+    return observed > _MARGIN * chance
+
+
+def _too_regular(first: np.ndarray) -> bool:
+    """Whether one number of repeats is too common, as when a file is appended to itself.
+
+    If Nₖ cases occur k times, independent draws from any population have k Nₖ² ≤ (k + 1) Nₖ₋₁ Nₖ₊₁ in
+    expectation, by the Cauchy-Schwarz inequality for a mixture of Poisson counts.
+    """
+    cases = np.append(np.bincount(np.bincount(first)), 0).astype(float)
+    k = np.arange(2, len(cases) - 1)
+    allowed = _MARGIN * (k + 1) * (cases[k - 1] + 1) * (cases[k + 1] + 1)
+    return bool(np.any((cases[k] >= _FEWEST_ORIGINALS) & (k * cases[k] ** 2 > allowed)))

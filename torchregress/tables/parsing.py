@@ -1,4 +1,4 @@
-"""Settling how each column of a table is spelled, from its cells and from what training remembers."""
+"""Parsing a table's text, with each column's spelling settled by all the columns and by training's."""
 
 import json
 from collections.abc import Collection, Iterable
@@ -7,17 +7,24 @@ from typing import TypedDict
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
 from torchregress._utils.errors import InputError
-from torchregress.tables.census import NO_SIZES, SpellingCounts
-from torchregress.tables.columns import is_numeric
-from torchregress.tables.names import Header, key
-from torchregress.tables.spelling import PARSERS, RIVALS, as_text, clean, keeping_numbers, zone_offsets
+from torchregress.tables.columns import is_numeric, key, listing, require_unique
+from torchregress.tables.spelling import (
+    NO_SIZES,
+    PARSERS,
+    SPELLINGS_OF,
+    SpellingCounts,
+    all_match,
+    any_match,
+    as_text,
+    clean,
+    keeping_numbers,
+    zone_offsets,
+)
 
 _ATTRIBUTE = "torchregress.spellings"
 _AMOUNTS = ("target", "lower", "upper", "exposure", "x_error", "y_error")
-_COLUMNS_NAMED = 10
 _WORDS: dict[str | None, str] = {
     "point": "a decimal point",
     "comma": "a decimal comma",
@@ -26,7 +33,7 @@ _WORDS: dict[str | None, str] = {
 }
 
 
-class Habit(TypedDict):
+class ColumnSpelling(TypedDict):
     """How a column of text was read.
 
     Attributes:
@@ -39,15 +46,16 @@ class Habit(TypedDict):
     greatest: float
 
 
-Memory = dict[str, Habit]
+Spellings = dict[str, ColumnSpelling]
+"""How a table was read, by column."""
 
 
-def memory_of(table: pd.DataFrame) -> Memory:
+def memory_of(table: pd.DataFrame) -> Spellings:
     """How the file that these rows come from was spelled. Empty for a table from elsewhere."""
     return json.loads(table.attrs.get(_ATTRIBUTE, "{}"))
 
 
-def remembering(table: pd.DataFrame, memory: Memory) -> pd.DataFrame:
+def remembering(table: pd.DataFrame, memory: Spellings) -> pd.DataFrame:
     """The same rows, of which `memory_of` gives this."""
     table = table.copy(deep=False)
     # As text, since pandas copies whatever else a table's attrs hold for each column that is taken.
@@ -55,48 +63,52 @@ def remembering(table: pd.DataFrame, memory: Memory) -> pd.DataFrame:
     return table
 
 
-def respellings(before: Memory, now: Memory) -> list[str]:
+def respellings(before: Spellings, now: Spellings) -> list[str]:
     """Notes that name the columns which are read otherwise than in training."""
-    spellings = {key(name): habit["spelling"] for name, habit in before.items()}
+    spellings = {key(name): known["spelling"] for name, known in before.items()}
     changed: dict[str, list[str]] = {}
-    for name, habit in now.items():
-        if habit["spelling"] in _WORDS and spellings.get(key(name)) not in (None, habit["spelling"]):
-            changed.setdefault(_WORDS[habit["spelling"]], []).append(repr(name))
+    for name, known in now.items():
+        if known["spelling"] in _WORDS and spellings.get(key(name)) not in (None, known["spelling"]):
+            changed.setdefault(_WORDS[known["spelling"]], []).append(name)
     return [
-        f"Unlike in training, these columns are read with {words}: {', '.join(names[:_COLUMNS_NAMED])}"
-        + (", ..." if len(names) > _COLUMNS_NAMED else ".")
+        f"Unlike in training, these columns are read with {words}: {listing(names).removesuffix('.')}."
         for words, names in changed.items()
     ]
 
 
 class _Column:
-    """What one pass learns about a column of text."""
+    """What one pass learns about a column of text.
 
-    def __init__(self, habit: Habit | None) -> None:
-        self.census = SpellingCounts(
-            expected=NO_SIZES if habit is None else (habit["least"], habit["greatest"])
+    Attributes:
+        whole: Whether every cell is a whole number.
+        incomplete: Whether any is missing.
+        inexact: Whether a float would lose something of a whole number: leading zeros, or digits.
+        dotted: Whether every date is written as 31.01.2024 is.
+        offsets: The dates' distinct offsets from UTC.
+    """
+
+    def __init__(self, known: ColumnSpelling | None) -> None:
+        self.counts = SpellingCounts(
+            expected=NO_SIZES if known is None else (known["least"], known["greatest"])
         )
-        self.whole, self.gaps, self.inexact, self.dotted = True, False, False, True
+        self.whole, self.incomplete, self.inexact, self.dotted = True, False, False, True
         self.offsets = np.zeros(0)
 
     def update(self, column: pd.Series) -> None:
-        if self.census.kind is None:
+        if self.counts.kind is None:
             return
-        self.census.update(text := clean(column))
-        self.gaps |= text.null_count > 0
-        self.whole = self.whole and pc.all(pc.match_substring_regex(text, r"^-?\d+$"), min_count=0).as_py()
-        if self.whole:
-            self.inexact |= bool(pc.any(pc.match_substring_regex(text, r"^-?0\d|\d{16}")).as_py())
-        if self.census.kind == "date":
+        self.counts.update(text := clean(column))
+        self.incomplete |= text.null_count > 0
+        self.whole = self.whole and all_match(text, r"^-?\d+$")
+        self.inexact = self.inexact or (self.whole and any_match(text, r"^-?0\d|\d{16}"))
+        if self.counts.kind == "date":
             self.offsets = np.union1d(self.offsets, zone_offsets(text.drop_null()))
-            self.dotted = (
-                self.dotted and pc.all(pc.match_substring_regex(text, r"^\d+\."), min_count=0).as_py()
-            )
+            self.dotted = self.dotted and all_match(text, r"^\d+\.")
 
     def parse(self, cells: pd.Series, spelling: str) -> object:
         values = PARSERS[spelling](text := clean(cells))
-        if spelling in RIVALS["number"]:
-            return values.astype(int if self.whole and not self.gaps else float)
+        if spelling in SPELLINGS_OF["number"]:
+            return values.astype(int if self.whole and not self.incomplete else float)
         if spelling == "duration":
             return np.round(values * 1e6).astype("timedelta64[us]")
         times = pd.Series(np.round(values * 1e6).astype("datetime64[us]"), cells.index)
@@ -114,7 +126,7 @@ def _zone(offset: float) -> timezone:
     return timezone(timedelta(seconds=offset))
 
 
-class Survey:
+class TableParser:
     """The spelling of each column of text, from one pass over a table.
 
     Where a column's own cells can be read in two ways, the first of these decides:
@@ -132,9 +144,9 @@ class Survey:
         memory: How this table is spelled.
 
     Examples:
-        >>> german = Survey([pd.DataFrame({"km": ["1.500.000", "2.000"]})]).memory
+        >>> german = TableParser([pd.DataFrame({"km": ["1.500.000", "2.000"]})]).memory
         >>> new = pd.DataFrame({"km": ["150.000"]})
-        >>> Survey([new], remembered=german).parse(new)["km"].tolist()
+        >>> TableParser([new], remembered=german).parse(new)["km"].tolist()
         [150000.0]
     """
 
@@ -142,9 +154,9 @@ class Survey:
         self,
         batches: Iterable[pd.DataFrame],
         verbatim: Collection[str] = (),
-        remembered: Memory | None = None,
+        remembered: Spellings | None = None,
     ) -> None:
-        self._remembered = {key(name): habit for name, habit in (remembered or {}).items()}
+        self._remembered = {key(name): known for name, known in (remembered or {}).items()}
         self._columns: dict[str, _Column] = {}
         skipped = set(map(key, verbatim))
         for batch in batches:
@@ -154,37 +166,37 @@ class Survey:
                         self._columns[name] = _Column(self._remembered.get(key(name)))
                     self._columns[name].update(column)
         self._spellings: dict[str, str] = {}
-        self.memory: Memory = {}
+        self.memory: Spellings = {}
         self._settle()
 
     def _settle(self) -> None:
-        customs = {habit["spelling"] for habit in self._remembered.values()}
+        customs = {known["spelling"] for known in self._remembered.values()}
         usual = {
             name: {self._remembered[key(name)]["spelling"]} if key(name) in self._remembered else customs
             for name in self._columns
         }
-        proofs = {name: column.census.favoured() for name, column in self._columns.items()}
+        proofs = {name: column.counts.favoured() for name, column in self._columns.items()}
         proven = set(proofs.values())
         changed = {proof for name, proof in proofs.items() if proof not in usual[name]}
         for name, column in self._columns.items():
-            census = column.census
-            if census.kind and not census.fitting:
+            counts = column.counts
+            if counts.kind and not counts.fitting:
                 # Left as text, each batch of it could look sound and be read in its own way.
-                raise InputError(census.complaint(name))
-            hints = changed, usual[name] & proven, census.in_scale, usual[name], proven
-            spelling = census.settle(*hints)
+                raise InputError(counts.complaint(name))
+            hints = changed, usual[name] & proven, counts.in_scale, usual[name], proven
+            spelling = counts.settle(*hints)
             if spelling is None or (column.whole and column.inexact):
                 continue
-            if census.kind == "duration" and census.expected != NO_SIZES:
+            if counts.kind == "duration" and counts.expected != NO_SIZES:
                 raise InputError(
                     f"Column {name!r} holds durations, but plain numbers in training. Write it as those."
                 )
             self._spellings[name] = spelling
-            shown = spelling if census.doubt else census.favoured(*hints)
+            shown = spelling if counts.doubt else counts.favoured(*hints)
             # That 31.01.2024 has the day first says nothing of 01/02/2024.
-            shown = None if census.kind == "date" and column.dotted else shown
-            least, greatest = census.sizes.get(spelling, NO_SIZES)
-            self.memory[name] = Habit(spelling=shown, least=least, greatest=greatest)
+            shown = None if counts.kind == "date" and column.dotted else shown
+            least, greatest = counts.sizes.get(spelling, NO_SIZES)
+            self.memory[name] = ColumnSpelling(spelling=shown, least=least, greatest=greatest)
 
     def parse(self, batch: pd.DataFrame) -> pd.DataFrame:
         """Rows of the table, with numbers, dates and durations for their text. See also `memory_of`."""
@@ -198,8 +210,8 @@ class Survey:
 
 
 def parse_text(
-    table: pd.DataFrame, names: Collection[str], remembered: Memory
-) -> tuple[pd.DataFrame, Memory]:
+    table: pd.DataFrame, names: Collection[str], remembered: Spellings
+) -> tuple[pd.DataFrame, Spellings]:
     """A table in memory with the text of the named columns parsed, and how that was spelled."""
     dtypes = dict(zip(table.columns, table.dtypes, strict=True))
     unread = [name for name in names if not is_numeric(dtypes[name]) and dtypes[name].kind not in "mM"]
@@ -209,14 +221,14 @@ def parse_text(
     text = pd.DataFrame(
         {name: part if is_numeric(part.dtype) else as_text(part) for name, part in cells.items()}
     )
-    survey, table = Survey([text], remembered=remembered), table.copy(deep=False)
-    for name, column in survey.parse(text).items():
+    parser, table = TableParser([text], remembered=remembered), table.copy(deep=False)
+    for name, column in parser.parse(text).items():
         table[name] = column.array
-    return table, survey.memory
+    return table, parser.memory
 
 
 def parse_outcomes(
-    parts: dict[str, pd.DataFrame], remembered: Memory | None = None
+    parts: dict[str, pd.DataFrame], remembered: Spellings | None = None
 ) -> dict[str, pd.DataFrame]:
     """Columns by role, with the text of targets and other amounts parsed as a file's would be.
 
@@ -228,8 +240,7 @@ def parse_outcomes(
     amounts = [role for role in _AMOUNTS if role in parts]
     roles = ["features", *amounts] if remembered is None else amounts
     for role in roles:
-        if parts[role].columns.has_duplicates:
-            Header(parts[role].columns)
+        require_unique(parts[role].columns)
     unread = {(role, name): parts[role][name] for role in roles for name in _unread(parts[role])}
     # A target that is named like a feature leaves the name to the feature.
     names = {
