@@ -8,7 +8,7 @@ from torchregress.distributions import as_law
 from torchregress.model.config import choices
 from torchregress.regions import Box
 from torchregress.report import Evidence, Verdict, checklist
-from torchregress.report.findings import best_cure
+from torchregress.report.findings import best_cure, suggestion
 
 
 def problems(evidence):
@@ -67,6 +67,34 @@ def test_a_method_is_not_its_own_cure(faulty):
 def test_only_methods_that_take_the_rows_roles_are_suggested(faulty):
     findings = checklist(faulty("overdispersed", usable=["poisson", "zero_inflated_poisson"]))
     assert {name for finding in findings.values() for name in finding.methods} == {"zero_inflated_poisson"}
+
+
+def test_declared_facts_steer_the_checks_and_names_do_not(faulty, sound):
+    def verdict(key, make, name, **facts):
+        return checklist(make(name, **facts))[key].verdict
+
+    assert verdict("tails", faulty, "two modes, point", method="huber") is not Verdict.SKIPPED
+    assert verdict("tails", faulty, "two modes, point", robust=True) is Verdict.SKIPPED
+    assert verdict("reliability", sound, "quantiles", method="expectile") is Verdict.PASS
+    assert verdict("reliability", sound, "quantiles", expectiles=True) is Verdict.SKIPPED
+    zeros = torch.randn(300).relu()
+    assert checklist(standard(zeros, method="tweedie"))["counts"].verdict is Verdict.NOTE
+    assert checklist(standard(zeros, mass_at_zero=True))["counts"].verdict is Verdict.SKIPPED
+
+
+@pytest.mark.parametrize(
+    ("platform", "word", "quoted"),
+    [
+        ("linux", "dataset.target=[a,b]", "'dataset.target=[a,b]'"),
+        ("win32", "dataset.target=['a b',c]", "\"dataset.target=['a b',c]\""),
+        ("win32", r"dataset.path=C:\data\a.csv", r"dataset.path=C:\data\a.csv"),
+        ("win32", "dataset.path=a & b\\", r'"dataset.path=a & b\\"'),
+        ("win32", 'dataset.target=5"', '"dataset.target=5"""'),
+    ],
+)
+def test_a_suggestion_is_quoted_for_this_systems_shell(monkeypatch, platform, word, quoted):
+    monkeypatch.setattr("sys.platform", platform)
+    assert suggestion("mdn", ["torchregress", word]) == f"torchregress {quoted} method=mdn"
 
 
 def test_drift_fails_coverage(sound):

@@ -32,6 +32,21 @@ def model():
     return fitted()
 
 
+@pytest.mark.parametrize(
+    ("method", "facts"),
+    [
+        ("mse", []),
+        ("huber", ["robust"]),
+        ("expectile", ["expectiles"]),
+        ("tweedie", ["mass_at_zero"]),
+        ("gamma", []),
+    ],
+)
+def test_the_evidence_has_the_facts_that_the_loss_declares(method, facts):
+    evidence = evaluation.gather(fitted(method=method), Rows.from_arrays(*table(30, seed=1)))
+    assert [name for name in ("robust", "expectiles", "mass_at_zero") if getattr(evidence, name)] == facts
+
+
 def test_a_well_specified_fit_passes_and_scores_as_the_truth_does(model, tmp_path):
     x, y = table(800, seed=1)
     figures, findings = report_model(tmp_path / "report.html", model, Rows.from_arrays(x, y))

@@ -1,5 +1,8 @@
 """Errors that the user can cure."""
 
+import re
+import shlex
+import sys
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
@@ -30,3 +33,16 @@ def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> No
     for name in names:
         if name not in known:
             raise unknown(kind, name, known)
+
+
+def shell_word(word: str) -> str:
+    """One word of a command that a message suggests, quoted for this system's shell.
+
+    On Windows that is in double quotes, the only kind that both cmd and PowerShell know.
+    """
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    if re.fullmatch(r"[\w+=:./\\-]+", word, re.ASCII):
+        return word
+    # Backslashes are literal, except before a quote.
+    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'

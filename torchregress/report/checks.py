@@ -1,14 +1,20 @@
-"""Checks of a model's own predictions, before calibration. Each check maps `Evidence` to a `Finding`."""
+"""The checklist: checks of a model's regions, and of its own predictions before calibration.
+
+Each check maps `Evidence` to a `Finding`.
+"""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from scipy import special, stats
 from torch import Tensor
 
 from torchregress import metrics
-from torchregress.metrics.conditional import equal_bins
+from torchregress.metrics.conditional import Slices, equal_bins
 from torchregress.predictions import Point
 from torchregress.report.baseline import baseline_scores, model_scores
 from torchregress.report.evidence import Evidence
@@ -25,8 +31,122 @@ from torchregress.report.findings import (
     too_few,
     too_many,
 )
+from torchregress.report.pathologies import FOR_COUNTS, FOR_POINT_MASSES, counts, dependence, modes, tails
+
+NO_REGION = "Without calibration this method has no intervals."
 
 SCORES = {"mse": "RMSE", "mae": "MAE", "pinball": "Pinball", "nll": "NLL", "crps": "CRPS"}
+
+FEWEST_ROWS = 25
+
+
+def coverage(evidence: Evidence) -> Finding:
+    """Test coverage against the range that chance allows, given the calibration and test rows."""
+    if evidence.region is None:
+        return skipped(NO_REGION)
+    surely, possibly, n = evidence.tally
+    low, high = metrics.binomial_interval(surely, n)[0], metrics.binomial_interval(possibly, n)[1]
+    held = f"{surely:,}" if surely == possibly else f"{surely:,} to {possibly:,}"
+    table = [["", "Rows", "Covered", "95% interval"], ["Regions", f"{n:,}", held, f"{low:.1%} to {high:.1%}"]]
+    return replace(_judge_coverage(evidence), table=table)
+
+
+def _judge_coverage(evidence: Evidence) -> Finding:
+    n = evidence.tally[2]
+    surely, possibly = (count / n for count in evidence.tally[:2])
+    low, high = metrics.coverage_range(evidence.n_calibration, n, evidence.coverage)
+    held = f"{possibly:.1%}" if surely == possibly else f"between {surely:.1%} and {possibly:.1%}"
+    text = f"The regions hold {held} of {n:,} test targets. Chance alone allows {low:.1%} to {high:.1%}."
+    if possibly < low:
+        if evidence.n_calibration is None:
+            return failed(f"{text} They are not calibrated: train with calibration=auto.")
+        return failed(
+            f"{text} The test rows seem to differ from the calibration rows: calibrate on rows like them."
+        )
+    if evidence.censored:
+        return passed(f"{text} Censoring hides the exact figure, and leaves regions open-ended.")
+    if unbounded := int(evidence.log_volume.isposinf().sum()):
+        return Finding(
+            Verdict.NOTE, f"{text} {unbounded:,} regions are unbounded, for want of calibration rows."
+        )
+    if surely > high:
+        cause = (
+            "Tied targets make them cover more than asked." if evidence.whole or evidence.has_atoms else ""
+        )
+        return Finding(Verdict.NOTE, f"{text} {cause or 'They are safe, but larger than they need to be.'}")
+    return passed(text)
+
+
+def coverage_by_slice(evidence: Evidence) -> Finding:
+    """Whether any slice is covered less than chance allows for so many slices, and by five points or more."""
+    if evidence.region is None:
+        return skipped(NO_REGION)
+    if not (parts := slices(evidence)):
+        return skipped("The features offer no slices.")
+    usual = min(evidence.coverage, evidence.covered.double().mean().item())
+    for part in parts:
+        if part.p_value * len(parts) < LEVEL and part.hits / part.rows < usual - 0.05:
+            text = f"Coverage is only {part.hits / part.rows:.1%} in {part.rows:,} rows: {part.name}."
+            if part.name.startswith("group ") and not evidence.by_group:
+                text += " calibration.mondrian=true gives each group its own guarantee."
+            return failed(text, "quantile", "mdn", "sls")
+    return passed(f"None of {len(parts)} slices falls clearly short, allowing for how many were looked at.")
+
+
+def out_of_distribution(evidence: Evidence) -> Finding:
+    """Whether regions grow when the features are moved away from the data. Nothing promises that they do."""
+    if not (ratios := evidence.growth):
+        return skipped("It needs bounded regions and numeric features to move.")
+    factor, ratio = max(ratios.items())
+    text = (
+        f"With the features {factor:g} times as far from their mean, regions are {ratio:.2f} times as wide."
+    )
+    if ratio >= 1.2:
+        return passed(f"{text} Coverage there is still not guaranteed.")
+    return Finding(
+        Verdict.NOTE, f"{text} Their size gives no warning of unfamiliar rows, so heed far_outside."
+    )
+
+
+class Slice(NamedTuple):
+    """`p_value` is the chance of so few hits at the level promised, or at that of all rows if it is lower."""
+
+    name: str
+    hits: int
+    rows: int
+    p_value: float
+
+
+def slices(evidence: Evidence) -> list[Slice]:
+    """Groups, fifths by region size and by each feature, and the worst slab: the least likely first."""
+    covered, found = evidence.covered, []
+    if evidence.groups is not None:
+        codes = {label: code for code, label in enumerate(dict.fromkeys(evidence.groups))}
+        parts = metrics.coverage_by_group(covered, torch.tensor([codes[label] for label in evidence.groups]))
+        found += _named([f"group {label}" for label in codes], parts)
+    if len((parts := metrics.coverage_by_size(covered, evidence.log_volume)).labels) > 1:
+        found += _named(
+            [f"region size, part {i + 1} of {len(parts.rows)}" for i in range(len(parts.rows))], parts
+        )
+    for name, column in zip(evidence.features, evidence.x.T, strict=True):
+        if len(values := column.unique()) == 2:
+            flag = values.tolist() == [0, 1]
+            names = [f"not {name}", name] if flag else [f"{name} = {number(value)}" for value in values]
+            found += _named(names, metrics.coverage_by_group(covered, column))
+        elif len((parts := metrics.coverage_by_size(covered, column)).labels) > 1:
+            ends = [number(end) for end in parts.labels[:-1]]
+            middle = [f"{low} < {name} ≤ {high}" for low, high in pairwise(ends)]
+            found += _named([f"{name} ≤ {ends[0]}", *middle, f"{name} > {ends[-1]}"], parts)
+    if (slab := metrics.worst_slab_coverage(covered, evidence.x)).rows:
+        found.append(("worst slab of the features", slab.hits, slab.rows))
+
+    rate = min(evidence.coverage, covered.double().mean().item())
+    tested = [Slice(name, hits, rows, too_few(hits, rows, rate).item()) for name, hits, rows in found]
+    return sorted(tested, key=lambda each: each.p_value)
+
+
+def _named(names: list[str], parts: Slices) -> list[tuple[str, int, int]]:
+    return list(zip(names, parts.hits.tolist(), parts.rows.tolist(), strict=True))
 
 
 def scores(evidence: Evidence) -> Finding:
@@ -54,6 +174,14 @@ def scores(evidence: Evidence) -> Finding:
         ahead = _losses(rivals[strongest], own)
         lead = f"It clearly beats it by {', '.join(ahead)}." if ahead else "None is clearly better, either."
         finding = passed(f"No score is worse than that of {rival}. {lead}")
+    ruled_out = int(own["nll"].isposinf().sum()) if "nll" in own else 0
+    if ruled_out:
+        text = (
+            f"The NLL is infinite, since the model rules out the targets of {ruled_out:,} of "
+            f"{len(evidence.y):,} rows. Correct those if they are errors, or else train on rows like them."
+        )
+        verdict = Verdict.NOTE if finding.verdict is Verdict.PASS else finding.verdict
+        finding = replace(finding, verdict=verdict, text=f"{text} {finding.text}")
     return replace(finding, table=table)
 
 
@@ -65,9 +193,9 @@ def reliability(evidence: Evidence) -> Finding:
     n = len(evidence.y)
     hits, rates = (shares * n).round(), levels[:, None]
     chance = 2 * torch.minimum(too_few(hits, n, rates), too_many(hits, n, rates)) * shares.numel()
-    gaps = (shares - rates).abs()
-    real = (chance < LEVEL) & (gaps > 0.2 * (rates * (1 - rates)).sqrt().clamp(min=0.2))
-    at, target = divmod(int((gaps + real).argmax()), shares.shape[1])
+    differences = (shares - rates).abs()
+    real = (chance < LEVEL) & (differences > 0.2 * (rates * (1 - rates)).sqrt().clamp(min=0.2))
+    at, target = divmod(int((differences + real).argmax()), shares.shape[1])
     claim = "intervals hold" if evidence.law is not None else "quantiles lie above"
     text = (
         f"its {levels[at]:.0%} {claim} {shares[at, target]:.1%} of the values of {evidence.targets[target]}"
@@ -116,23 +244,23 @@ def residuals(evidence: Evidence) -> Finding:
     if evidence.law is not None:
         level = evidence.pit
         size = (evidence.pit - 0.5).abs()
-        cures = ("beta_nll", "mdn", "quantile")
+        remedies = ("beta_nll", "mdn", "quantile")
     elif evidence.censored:
-        return skipped("Censored rows have residuals only under a law.")
+        return skipped("Censored rows have residuals only under a distribution.")
     else:
-        errors, cures = evidence.residuals, ("gaussian", "beta_nll", "quantile")
+        errors, remedies = evidence.residuals, ("gaussian", "beta_nll", "quantile")
         level = errors.clamp(*errors.quantile(errors.new_tensor([0.02, 0.98]), 0))
         size = torch.as_tensor(stats.rankdata((errors - errors.median(0).values).abs(), axis=0))
     if names := _varies_with(level, evidence):
         text = "The residuals of {} trend with {}, so the fit misses some structure."
         return failed(text.format(*names), "beta_nll", "mdn")
     if names := _varies_with(size, evidence):
-        return failed("The noise in {} changes with {} more than predicted.".format(*names), *cures)
+        return failed("The noise in {} changes with {} more than predicted.".format(*names), *remedies)
     return passed("Neither their level nor their size changes much with the prediction or with any feature.")
 
 
 def reliability_curve(evidence: Evidence) -> tuple[Tensor, Tensor] | None:
-    """Levels, and each target's share of rows in a law's central intervals, or below the quantiles."""
+    """Levels, and each target's proportion of rows in the central intervals, or below the quantiles."""
     if evidence.law is not None:
         levels = torch.tensor([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95], dtype=torch.float64)
         return levels, metrics.calibration_curve((2 * evidence.pit - 1).abs(), levels)
@@ -148,14 +276,14 @@ def reliability_curve(evidence: Evidence) -> tuple[Tensor, Tensor] | None:
 
 def _losses(one: dict[str, Tensor], other: dict[str, Tensor]) -> list[str]:
     """The scores by which `one` is worse, beyond chance and by 2% (or 0.02 nats) or more."""
-    gaps = {
+    differences = {
         name: (one[name] - other[name]).clamp(-1e150, 1e150)
         for name in SCORES
         if name in one and name in other
     }
     return [
         SCORES[name]
-        for name, gap in gaps.items()
+        for name, gap in differences.items()
         if above_zero(gap) < LEVEL and gap.mean() > 0.02 * (1 if name == "nll" else other[name].mean())
     ]
 
@@ -185,3 +313,40 @@ def _explained(values: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
     share = ((sums.square() / rows[:, None]).sum(0) / values.square().sum(0)).nan_to_num()
     chance = special.betaincc((len(rows) - 1) / 2, (len(bins) - len(rows)) / 2, share.numpy())
     return share, torch.as_tensor(chance).nan_to_num(1)
+
+
+CHECKS: dict[str, tuple[str, Callable[[Evidence], Finding]]] = {
+    "coverage": ("Coverage", coverage),
+    "slices": ("Coverage by slice", coverage_by_slice),
+    "scores": ("Scores against a baseline", scores),
+    "reliability": ("Reliability", reliability),
+    "pit": ("PIT histogram", pit),
+    "residuals": ("Residuals", residuals),
+    "collapse": ("Variance collapse", variance_collapse),
+    "ood": ("Out of distribution", out_of_distribution),
+    "modes": ("Several modes", modes),
+    "tails": ("Tails and skew", tails),
+    "counts": ("Counts and zeros", counts),
+    "dependence": ("Dependence between targets", dependence),
+}
+
+
+def checklist(evidence: Evidence) -> dict[str, Finding]:
+    """The finding of each check, under its key in `CHECKS`."""
+    findings = {}
+    for key, (_, check) in CHECKS.items():
+        enough = key == "coverage" or len(evidence.y) >= FEWEST_ROWS
+        finding = check(evidence) if enough else skipped(f"It needs {FEWEST_ROWS} test rows or more.")
+        findings[key] = replace(finding, methods=_suited(key, finding.methods, evidence))
+    return findings
+
+
+def _suited(key: str, methods: Sequence[str], evidence: Evidence) -> list[str]:
+    """The remedies that fit these data. A method is never its own remedy."""
+    if methods and key != "counts" and evidence.law is not None and evidence.law.discrete:
+        methods = FOR_COUNTS
+    if methods and evidence.has_point_masses:
+        methods = FOR_POINT_MASSES
+    if methods and (usable := evidence.usable) is not None:
+        methods = [name for name in methods if name in usable] or (usable if evidence.censored else [])
+    return [name for name in methods if name != evidence.method]

@@ -75,6 +75,9 @@ def gather(model: Model, test: Rows) -> Evidence:
         shifted=bool(len(model.box_calibrator.weights)),
         method=model.spec["method"]["name"],
         usable=_usable(rows),
+        expectiles=model.loss.predicts == "expectiles",
+        robust=model.loss.robust,
+        mass_at_zero=model.loss.mass_at_zero,
     )
     if evidence.region is not None:
         evidence.examples = lambda count: _own_region(model, rows[:count])

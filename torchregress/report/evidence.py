@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress._utils.errors import InputError
-from torchregress.distributions import Law, Transformed
+from torchregress.distributions import Law
 from torchregress.metrics.inputs import as_point, columns, quantile
 from torchregress.predictions import Point, Prediction, Quantiles
 from torchregress.regions.base import Region
@@ -20,14 +20,14 @@ DRAWS, SIMULATED = 128, 16_000
 
 @dataclass
 class Evidence:
-    """A model's predictions for `n` rows that it never saw, in the user's units and on the CPU.
+    """Held-out predictions: a model's, for `n` rows that it never saw, in the user's units and on the CPU.
 
     Attributes:
         x: Numeric features, (n, p).
         y: Targets, (n, d). For censored rows, their lower ends.
-        prediction: A law, quantiles or a point.
+        prediction: A distribution, quantiles or a point.
         region: Each row's region, if the model has any.
-        coverage: The share of targets that the regions should hold.
+        coverage: The proportion of targets that the regions should hold.
         n_calibration: The rows that calibrated them, or None if they are not calibrated.
         features, targets: The names of the columns of `x` and `y`.
         upper: The upper ends of censored rows, (n, d), equal to `y` where the target was seen.
@@ -39,8 +39,11 @@ class Evidence:
         distant: Gives, for some factors, the log-volumes of the first rows' regions when their features lie
             that much farther from the mean.
         all_rows: The `coverage_bounds` of every test row, if these `n` are only a sample.
-        method: The method's name, so that it is not suggested as its own cure.
+        method: The method's name, for the title, and so that it is not suggested as its own remedy.
         usable: The only methods to suggest, where the rows have a role that most would refuse.
+        expectiles: Whether the prediction's `Quantiles` are expectiles, which hold no stated proportion.
+        robust: Whether the fit resists outliers, so that heavy tails are no fault of it.
+        mass_at_zero: Whether the method is made for targets that are often exactly 0.
     """
 
     x: Tensor
@@ -60,6 +63,9 @@ class Evidence:
     all_rows: Tensor | None = None
     method: str = ""
     usable: Sequence[str] | None = None
+    expectiles: bool = False
+    robust: bool = False
+    mass_at_zero: bool = False
 
     def __post_init__(self) -> None:
         self.x, self.y = columns(self.x), columns(self.y)
@@ -74,14 +80,18 @@ class Evidence:
     @property
     def quantiles(self) -> Quantiles | None:
         """Predicted quantiles that the targets can test: not expectiles, nor under censoring."""
-        plain = not self.censored and "expectile" not in self.method
+        plain = not self.censored and not self.expectiles
         return self.prediction if plain and isinstance(self.prediction, Quantiles) else None
 
     @property
     def drawn_only(self) -> bool:
-        """Whether the law has no formulas, so that `draws` must spare it from drawing for each figure."""
-        law = self.law.base if isinstance(self.law, Transformed) else self.law
-        return law is not None and not law.exact_cdf
+        """Whether the distribution has no formulas, so that one set of `draws` serves every figure."""
+        return self.law is not None and not self.law.exact_cdf
+
+    @property
+    def has_point_masses(self) -> bool:
+        """Whether the distribution has fitted point masses, such as a cap or each value of a rating."""
+        return self.law is not None and self.law.has_point_masses
 
     @property
     def censored(self) -> bool:
@@ -110,12 +120,15 @@ class Evidence:
 
     @cached_property
     def single_valued(self) -> Tensor:
-        """Whether each region is not empty but has no volume, as it allows a target only one value."""
+        """Whether each region is not empty, but allows some target only one value."""
         assert self.region is not None
-        if not (flat := self.log_volume.isneginf()).any():
+        flat = self.log_volume.isneginf()
+        # A point mass counts in a volume, so a region that holds nothing else is not flat.
+        if not flat.any() and not self.has_point_masses:
             return flat
         lower, upper = self.region.bounds()
-        return flat & (lower == upper).any(-1) & self.region.contains(lower)
+        occupied = torch.where(flat, self.region.contains(lower), self.has_point_masses)
+        return occupied & (lower == upper).any(-1)
 
     @cached_property
     def growth(self) -> dict[float, float]:
@@ -144,7 +157,7 @@ class Evidence:
 
     @cached_property
     def quartiles(self) -> Tensor:
-        """(3, n, d). Unlike moments, they exist for every law."""
+        """(3, n, d). Unlike moments, they exist for every distribution."""
         return self.draws.sort(0).values[[DRAWS // 4, DRAWS // 2, 3 * DRAWS // 4]]
 
     @cached_property
@@ -184,7 +197,7 @@ class Evidence:
 
     @cached_property
     def normal_scores(self) -> Tensor:
-        """Φ⁻¹ of the PIT values, which is standard normal under any law that is right."""
+        """Φ⁻¹ of the PIT values, which is standard normal under any distribution that is right."""
         return torch.special.ndtri(self.pit.clamp(1e-5, 1 - 1e-5))
 
     @cached_property
@@ -194,11 +207,11 @@ class Evidence:
 
     @cached_property
     def has_atoms(self) -> bool:
-        """Whether the law gives weight to single values, so that it has no plain density."""
+        """Whether the distribution gives weight to single values, so that it has no plain density."""
         if self.law is None:
             return False
         at_the_end = self.draws == torch.as_tensor(self.law.low).to(self.draws)
-        return self.law.discrete or bool(at_the_end.double().mean() > 1e-3)
+        return self.law.discrete or self.has_point_masses or bool(at_the_end.double().mean() > 1e-3)
 
 
 def coverage_bounds(region: Region, lower: Tensor, upper: Tensor) -> Tensor:

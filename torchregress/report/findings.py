@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,6 +10,8 @@ import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
+
+from torchregress._utils.errors import shell_word
 
 LEVEL = 0.003
 """The chance that one check faults a correct model. With a dozen checks, that is under 5% for the page."""
@@ -68,15 +69,16 @@ def best_cure(findings: Mapping[str, Finding]) -> str | None:
 
 
 def suggestion(method: str, command: Sequence[str] | None) -> str:
-    """The command that tries another method on the same data, quoted for a POSIX shell.
+    """The command that tries another method on the same data, quoted for this system's shell.
 
     Examples:
-        >>> suggestion("mdn", ["torchregress", "train", "method=gaussian", "dataset.target=[a,b]"])
-        "torchregress train 'dataset.target=[a,b]' method=mdn"
+        >>> suggestion("mdn", ["torchregress", "train", "method=gaussian", "dataset.target=price"])
+        'torchregress train dataset.target=price method=mdn'
     """
     if command is None:
         return f'Regressor(method="{method}")'
-    return shlex.join([*(word for word in command if not _OF_THE_OLD_RUN.match(word)), f"method={method}"])
+    kept = [word for word in command if not _OF_THE_OLD_RUN.match(word)]
+    return " ".join(map(shell_word, [*kept, f"method={method}"]))
 
 
 def largest(values: Tensor) -> tuple[float, int]:

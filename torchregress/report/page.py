@@ -1,29 +1,48 @@
-"""The page that says whether to trust a model."""
+"""Self-contained pages: one that says whether to trust a model, and one that compares many runs."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.files import atomic
 from torchregress.model import Model
-from torchregress.report import plots
+from torchregress.report.checks import CHECKS, checklist
 from torchregress.report.evaluation import evaluate, gather
 from torchregress.report.evidence import Evidence
-from torchregress.report.figures import embed
-from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion
-from torchregress.report.html import write_page
-from torchregress.report.regions import plot_regions
-from torchregress.report.verdicts import CHECKS, checklist
+from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion, with_error
+from torchregress.report.plots import (
+    embed,
+    plot_modes,
+    plot_out_of_distribution,
+    plot_pit,
+    plot_regions,
+    plot_reliability,
+    plot_residuals,
+    plot_slices,
+    plot_spread,
+    plot_summary,
+)
 from torchregress.tables import Rows
 
 PLOTS = {
-    "slices": plots.plot_slices,
-    "reliability": plots.plot_reliability,
-    "pit": plots.plot_pit,
-    "residuals": plots.plot_residuals,
-    "collapse": plots.plot_spread,
-    "ood": plots.plot_out_of_distribution,
-    "modes": plots.plot_modes,
+    "slices": plot_slices,
+    "reliability": plot_reliability,
+    "pit": plot_pit,
+    "residuals": plot_residuals,
+    "collapse": plot_spread,
+    "ood": plot_out_of_distribution,
+    "modes": plot_modes,
 }
+
+Runs = Sequence[Mapping[str, Any]]
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("torchregress.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
 
 
 def report_model(
@@ -56,7 +75,7 @@ def write_report(
 
     Args:
         metrics: Figures to list at the end.
-        command: The words of the command that trained the model, from which cures are made. Without it
+        command: The words of the command that trained the model, from which remedies are made. Without it
             they are written as calls of `Regressor`.
         notes: Anything else that the reader should know, as plain text.
     """
@@ -70,7 +89,7 @@ def write_report(
         evidence=evidence,
         cards=cards,
         failures=[card for card in cards if card["finding"].verdict is Verdict.FAIL],
-        cure=(cure := best_cure(findings)) and suggestion(cure, command),
+        remedy=(remedy := best_cure(findings)) and suggestion(remedy, command),
         tiles=_tiles(evidence, metrics or {}),
         regions=_regions(evidence),
         figures=[(name, _text(value)) for name, value in (metrics or {}).items()],
@@ -99,7 +118,8 @@ def _regions(evidence: Evidence) -> str | None:
     rows = slice(count := min(n, 40 if d == 1 else 3))
     upper = None if evidence.upper is None else evidence.upper[rows]
     whole = evidence.law is not None and evidence.law.discrete
-    return embed(plot_regions(evidence.examples(count), evidence.y[rows], evidence.targets, upper, whole))
+    region, y = evidence.examples(count), evidence.y[rows]
+    return embed(plot_regions(region, y, evidence.targets, upper, whole, evidence.has_point_masses))
 
 
 def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
@@ -115,6 +135,8 @@ def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, st
         remark = "the median, in the data's units"
         if single := evidence.single_valued.double().mean().item():
             remark = f"the median; {single:.1%} allow a single value"
+        if evidence.has_point_masses:
+            remark += "; a point mass counts as one step"
         tiles.append(("Region volume" if several else "Region length", size, remark))
     if several and "box_coverage" in metrics:
         tiles.append(("Box coverage", f"{metrics['box_coverage']:.1%}", "all the intervals at once"))
@@ -129,3 +151,58 @@ def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, st
 
 def _text(value: Any) -> str:
     return "–" if value is None else number(value) if isinstance(value, float) else str(value)
+
+
+def summarise(rows: Runs, keys: Sequence[str], columns: Sequence[str] | None = None) -> pd.DataFrame:
+    """The `mean`, `sem` and `count` of each column over rows that share their `keys`, in order of appearance.
+
+    By default the columns are all the numeric ones but `seed`. Missing values are left out.
+
+    Examples:
+        >>> summary = summarise([{"method": "a", "rmse": 1.0}, {"method": "a", "rmse": 3.0}], ["method"])
+        >>> summary.loc["a", "rmse"].tolist()
+        [2.0, 1.0, 2.0]
+    """
+    if not rows or not keys:
+        raise InputError("A comparison needs at least one row of results and one key column.")
+    frame = pd.DataFrame(rows)
+    if columns is None:
+        columns = [name for name in frame.select_dtypes(["number", "bool"]) if name not in (*keys, "seed")]
+    for name in (*keys, *columns):
+        if name not in frame:
+            raise unknown("column", name, frame.columns)
+    if not columns:
+        raise InputError("The rows hold no numeric column to compare.")
+    labels = [pd.Series([str(row.get(key, "")) for row in rows], name=key) for key in keys]
+    return frame[list(columns)].astype(float).groupby(labels, sort=False).agg(["mean", "sem", "count"])
+
+
+def write_suite_report(
+    path: str | os.PathLike[str],
+    rows: Runs,
+    keys: Sequence[str],
+    columns: Sequence[str] | None = None,
+    title: str = "Comparison",
+    notes: str = "",
+) -> None:
+    """Write one self-contained page with the table of `summarise` and its plot.
+
+    Args:
+        rows: One flat dict for each run.
+        keys: The columns that name a line of the table, such as the data set and the method.
+        columns: The figures to show, the six to plot first.
+        notes: A paragraph of plain text under the title.
+    """
+    summary = summarise(rows, keys, columns)
+    names = summary.columns.unique(0)
+    table = [[*keys, "runs", *names]]
+    for labels, (_, line) in zip(summary.index.to_frame().to_numpy(), summary.iterrows(), strict=True):
+        cells = [with_error(line[name, "mean"], line[name, "sem"]) for name in names]
+        table.append([*labels, number(line[:, "count"].max()), *cells])
+    plot = embed(plot_summary(summary))
+    write_page(path, "suite.html", title=title, notes=notes, rows=table, keys=len(keys), plot=plot)
+
+
+def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(_TEMPLATES.get_template(template).render(values), "utf-8")

@@ -23,7 +23,7 @@ from torchregress.report.findings import (
 
 FOR_COUNTS = ("negative_binomial", "zero_inflated_poisson")
 MOST_TARGETS = 10
-ROBUST = ("huber", "tukey", "cauchy", "barron", "robust", "quantile")
+FOR_POINT_MASSES = ("mdn", "flow")
 
 
 def modes(evidence: Evidence) -> Finding:
@@ -48,7 +48,7 @@ def modes(evidence: Evidence) -> Finding:
 
 def tails(evidence: Evidence) -> Finding:
     """Whether residuals are heavier-tailed or more skewed than the model expects, whatever their scale."""
-    if evidence.law is None and (evidence.censored or any(name in evidence.method for name in ROBUST)):
+    if evidence.law is None and (evidence.censored or evidence.robust):
         return skipped("This method assumes nothing of the tails.")
     if evidence.law is not None and evidence.law.discrete:
         return skipped("For counts, see the dispersion.")
@@ -60,10 +60,10 @@ def tails(evidence: Evidence) -> Finding:
     target = int(skew.abs().argmax())
     if skew[target].abs() > max(0.2, 1.15 * special.ndtri(1 - LEVEL / (4 * d)) / math.sqrt(n)):
         amounts = skew[target] > 0 and (evidence.y > 0).all()
-        cures = ("gamma", "mdn", "quantile") if amounts else ("mdn", "quantile")
+        remedies = ("gamma", "mdn", "quantile") if amounts else ("mdn", "quantile")
         side = "right" if skew[target] > 0 else "left"
         return failed(
-            f"The residuals of {evidence.targets[target]} lean to the {side} more than predicted.", *cures
+            f"The residuals of {evidence.targets[target]} lean to the {side} more than predicted.", *remedies
         )
     # A Gaussian puts 0.05% this far out. The rate tested is higher, since the quartiles are estimates.
     far, column = ((values - middle).abs() > 3.5 / 1.349 * (third - first)).sum(0).max(0)
@@ -76,18 +76,15 @@ def tails(evidence: Evidence) -> Finding:
 
 
 def counts(evidence: Evidence) -> Finding:
-    """Overdispersion and excess zeros under a law for counts, or either kind of target under another."""
+    """Overdispersion and excess zeros under a distribution for counts, or such targets under another."""
     y, law = evidence.y, evidence.law
     if law is not None and law.discrete and not evidence.censored:
         return _dispersion(evidence)
     zeros = (y == 0).double().mean(0).min()
-    if (
-        evidence.censored
-        or evidence.has_atoms
-        or "tweedie" in evidence.method
-        or "poisson" in evidence.method
-    ):
-        return skipped("It needs a law for counts.")
+    if evidence.has_point_masses:
+        return skipped("The model gives each common value a probability of its own, which the PIT checks.")
+    if evidence.censored or evidence.has_atoms or evidence.mass_at_zero:
+        return skipped("It needs a distribution for counts.")
     if evidence.whole and y.median() <= 10:
         text = "The targets look like small counts, yet this method treats them as continuous."
         return Finding(Verdict.NOTE, text, ("poisson", "negative_binomial"))
@@ -99,7 +96,9 @@ def counts(evidence: Evidence) -> Finding:
 
 def dependence(evidence: Evidence) -> Finding:
     """Whether two targets' errors are correlated otherwise than in the model's own draws."""
-    if (d := min(evidence.y.shape[1], MOST_TARGETS)) == 1 or evidence.law is None or evidence.has_atoms:
+    d = min(evidence.y.shape[1], MOST_TARGETS)
+    # The families for counts and amounts take each target alone, and none could do otherwise.
+    if d == 1 or evidence.law is None or (evidence.has_atoms and not evidence.has_point_masses):
         return skipped("It needs a density for several targets.")
     first, second = torch.triu_indices(d, d, 1)
 
@@ -110,9 +109,9 @@ def dependence(evidence: Evidence) -> Finding:
         return (errors[..., first] * errors[..., second]).mean(0)
 
     seen, expected = products(evidence.y[None]), products(evidence.simulated)
-    gaps = (seen - expected) * (seen - expected).mean(0).sign()
-    gap, pair = largest(gaps.mean(0))
-    if gap > 0.2 and above_zero(gaps[:, pair]) * 2 * len(first) < LEVEL:
+    differences = (seen - expected) * (seen - expected).mean(0).sign()
+    gap, pair = largest(differences.mean(0))
+    if gap > 0.2 and above_zero(differences[:, pair]) * 2 * len(first) < LEVEL:
         names = f"{evidence.targets[int(first[pair])]} and {evidence.targets[int(second[pair])]}"
         text = f"The errors of {names} have a correlation of {seen[:, pair].mean():.2f}"
         return failed(f"{text}, where the model expects {expected[:, pair].mean():.2f}.", "mdn", "sls")
