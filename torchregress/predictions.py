@@ -1,7 +1,7 @@
 """What a loss makes of a network's outputs: a distribution, quantiles or a point.
 
-Each has its `kind`, `point()`, `quantile(levels)`, `transformed(scaler)`, and `prediction[rows]` for a slice
-or a tensor of rows.
+Each has `kind`, `batch_shape`, `event_shape`, `point()`, `quantile(levels)`, `transformed(scaler)`, and
+`prediction[rows]` for a slice or a tensor of rows.
 """
 
 import math
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,16 @@ class Point:
     scale: Tensor | float = 1.0
     low: Tensor | float = -math.inf
     high: Tensor | float = math.inf
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """(n,), as for a distribution."""
+        return self.value.shape[:1]
+
+    @property
+    def event_shape(self) -> torch.Size:
+        """(d,), as for a distribution."""
+        return self.value.shape[1:]
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return replace(self, value=self.value[rows], scale=_scale_of(rows, self.scale))
@@ -81,6 +92,16 @@ class Quantiles:
     scale: Tensor | float = 1.0
     low: Tensor | float = -math.inf
     high: Tensor | float = math.inf
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """(n,), as for a distribution."""
+        return self.values.shape[:1]
+
+    @property
+    def event_shape(self) -> torch.Size:
+        """(d,), as for a distribution."""
+        return self.values.shape[2:]
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return replace(self, values=self.values[rows], scale=_scale_of(rows, self.scale))
@@ -149,8 +170,20 @@ def in_units(prediction: Prediction, scaler: TargetScaler) -> Prediction:
     return prediction.transformed(scaler)
 
 
-def as_columns(values: Tensor) -> Tensor:
-    """Rows of targets as (n, d), from (n,) or (n, d)."""
+def as_tensor(values: Any) -> Tensor:
+    """A tensor as it is, or a copy of an array, a list or a table of numbers."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        array = np.array(values)
+        return torch.from_numpy(array if array.dtype.kind in "biuf" else array.astype(np.float64))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Expected numbers, but got a {type(values).__name__}.") from error
+
+
+def as_columns(values: Any) -> Tensor:
+    """Rows of targets as a tensor (n, d), from numbers of shape (n,) or (n, d)."""
+    values = as_tensor(values)
     if values.ndim not in (1, 2):
         raise InputError(f"Expected the shape (rows,) or (rows, targets), not {tuple(values.shape)}.")
     return values[:, None] if values.ndim == 1 else values

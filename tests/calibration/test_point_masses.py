@@ -7,7 +7,8 @@ import torch
 from scipy import stats
 from torch.special import ndtr, ndtri
 
-from torchregress import metrics, sampling
+from torchregress import metrics
+from torchregress._utils import sampling
 from torchregress._utils.errors import InputError
 from torchregress.calibration import CQR, JointBox, PITRecalibration, SplitConformal, VarianceScaling
 from torchregress.distributions import Law

@@ -17,7 +17,7 @@ def holding(law, share):
 
 
 @pytest.mark.parametrize("d", [1, 2, 3, 10])
-@pytest.mark.parametrize("member_weight", [0.5, 0.9, 1 - 1e-9])
+@pytest.mark.parametrize("share", [0.5, 0.9, 1 - 1e-9])
 def test_gaussian_level_set_is_its_ellipsoid(d, share):
     root = torch.eye(d) + 0.4 * torch.randn(d, d).tril(-1)
     normal, square = MultivariateNormal(torch.zeros(1, d), scale_tril=root), stats.chi2(d).ppf(share)
@@ -32,7 +32,7 @@ def test_gaussian_level_set_is_its_ellipsoid(d, share):
 
 
 @pytest.mark.parametrize("d", [1, 2, 3, 10])
-@pytest.mark.parametrize("member_weight", [0.5, 0.9])
+@pytest.mark.parametrize("share", [0.5, 0.9])
 def test_mixture_level_set_against_random_draws(d, share, mixture):
     law = mixture(6, 5, d)
     region, y = holding(law, share), law.sample((30_000,))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torchregress import metrics
 from torchregress._utils.errors import InputError
 from torchregress.distributions import as_law
-from torchregress.distributions.transformed import Scalar
+from torchregress.distributions.adapter import Scalar
 from torchregress.losses import create_flow_model
 from torchregress.predictions import Point, Quantiles
 

@@ -34,7 +34,7 @@ def simulate(kind, scaler, n=1500, draws=99):
     return in_units(samples, scaler), in_units(truth, scaler)
 
 
-@pytest.mark.parametrize("units", UNITS)
+@pytest.mark.parametrize("scaler", UNITS)
 @pytest.mark.parametrize("kind", POSTERIORS)
 class TestOnlyTheExactPosteriorIsAccepted:
     def test_sbc(self, kind, scaler):

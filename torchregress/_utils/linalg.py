@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.numerics import bisect
 
 _TINY = 4
 """Up to this many targets, arithmetic on single entries is several times quicker than matrix routines."""
@@ -74,12 +75,6 @@ def over_components(reduction: Callable[[Tensor, int], Tensor], values: Tensor) 
     return reduced.movedim(tuple(range(values.ndim)), order).squeeze(-1)
 
 
-def choose(shares: Tensor, unit: Tensor) -> Tensor:
-    """The components, (S, n), on which uniform numbers (S, n or 1) fall, from their shares (n, K)."""
-    edges = shares.cumsum(-1)[:, :-1].contiguous()
-    return torch.searchsorted(edges, unit.T.expand(len(edges), -1).contiguous()).T
-
-
 def place(centres: Tensor, roots: Tensor, chosen: Tensor, standard: Tensor) -> Tensor:
     """μₖ + Rₖ z, (S, n, d), for centres (n, K, d), roots (n, K, d, d), k (S, n) and z (S, n or 1, d)."""
     if centres.shape[-1] > _TINY:
@@ -139,12 +134,8 @@ def chi2_quantile(d: int, level: float) -> float:
         4.605
     """
     # Bisection here spares loading a model the import of SciPy.
-    low, high, shape = 0.0, d + 100.0 * d**0.5, torch.tensor(d / 2, dtype=torch.float64)
-    for _ in range(45):
-        middle = (low + high) / 2
-        below = torch.special.gammainc(shape, shape.new_tensor(middle / 2)) < level
-        low, high = (middle, high) if below else (low, middle)
-    return high
+    start, end, shape = torch.tensor([0, d + 100 * d**0.5, d / 2], dtype=torch.float64, device="cpu")
+    return bisect(lambda y: torch.special.gammainc(shape, y / 2) < level, start, end, 45)[1].item()
 
 
 class PrecisionFactor(nn.Module):

@@ -1,4 +1,4 @@
-"""Fixed quasi-random points, which make a row's result independent of its batch and of any seed."""
+"""Weighted resampling, and fixed points that make a row's result independent of its batch and seed."""
 
 from functools import lru_cache
 
@@ -25,3 +25,29 @@ def latin(count: int, d: int) -> Tensor:
     with torch.inference_mode(False):
         scores = torch.special.ndtri((uniform(count, d).argsort(0).argsort(0).double() + 0.5) / count)
         return torch.special.ndtr(scores / scores.std(0, correction=0))
+
+
+def choose(weights: Tensor, levels: Tensor) -> Tensor:
+    """The index at which each level falls in its row's cumulative weight. Uniform levels give weighted draws.
+
+    Args:
+        weights: Not negative, and of any total, (n, K).
+        levels: In [0, 1), (k,) or (n, k).
+
+    Returns:
+        Shape (k, n).
+
+    Examples:
+        >>> choose(torch.tensor([[1.0, 0.0, 3.0]]), torch.tensor([0.2, 0.25, 0.9])).flatten()
+        tensor([0, 2, 2])
+    """
+    cumulative = weights.cumsum(-1)
+    # A row of no weight, or of infinite weight, then takes its first entry of that kind.
+    edges = (cumulative[:, :-1] / cumulative[:, -1:]).nan_to_num_(1).contiguous()
+    return torch.searchsorted(edges, levels.to(edges).expand(len(edges), -1).contiguous(), right=True).T
+
+
+def resample(values: Tensor, log_weights: Tensor, levels: Tensor) -> Tensor:
+    """Each row's values, (count, n, d), as `choose` picks them by log-weights, (count, n): (k, n, d)."""
+    weights = log_weights.T.softmax(-1, torch.promote_types(log_weights.dtype, torch.float32))
+    return values.take_along_dim(choose(weights, levels)[..., None], 0)

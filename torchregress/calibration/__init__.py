@@ -1,10 +1,10 @@
 """Conformal calibrators, and recalibration of whole distributions."""
 
 from torchregress._utils.conformal import conformal_rank, rows_needed
-from torchregress.calibration.base import Calibrator, UnboundedWarning
+from torchregress.calibration.base import Calibrator, UnboundedWarning, conformal_quantile
+from torchregress.calibration.boxes import CQR, JointBox, SplitConformal
+from torchregress.calibration.conformance import check_calibrator
 from torchregress.calibration.density import CTI, EllipsoidConformal
-from torchregress.calibration.intervals import CQR, JointBox, SplitConformal
-from torchregress.calibration.quantile import conformal_quantile
 from torchregress.calibration.recalibration import PITRecalibration, VarianceScaling
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.calibration.sls import SLSConformal
@@ -21,6 +21,7 @@ __all__ = [
     "SplitConformal",
     "UnboundedWarning",
     "VarianceScaling",
+    "check_calibrator",
     "conformal_quantile",
     "conformal_rank",
     "effective_sample_size",

@@ -25,17 +25,17 @@ _GLIMPSE = 32
 
 @register
 class CTI(Calibrator):
-    """{y : -log p(y) ≤ q̂}, which falls into several pieces where the law has several modes.
+    """{y : -log p(y) ≤ q̂}, which falls into several pieces where the distribution has several modes.
 
     One threshold for all rows gives the least mean volume, by covering easy rows more often than hard ones.
     A row keeps the neighbourhood of its mode even where its whole density lies below the threshold.
 
-    The prediction is a law. Calibration also accepts the log-densities of the targets, (n,).
+    The prediction is a distribution. Calibration also accepts the log-densities of the targets, (n,).
 
     Args:
         grid_size: The resolution of `predict_intervals_from_density`.
         per_row: Measure -log p from the boundary of each row's own highest-density region, so that every
-            row has the nominal coverage if the law is right.
+            row has the nominal coverage if the distribution is right.
 
     Examples:
         >>> law = torch.distributions.Normal(torch.zeros(2000), 1)
@@ -145,7 +145,7 @@ def _kernel(count: int, level: float) -> Tensor:
 
 @register
 class EllipsoidConformal(Calibrator):
-    """{y : (y - μ)ᵀ Σ⁻¹ (y - μ) ≤ q̂²}, with a law's mean μ and covariance Σ.
+    """{y : (y - μ)ᵀ Σ⁻¹ (y - μ) ≤ q̂²}, with a distribution's mean μ and covariance Σ.
 
     Examples:
         >>> law = torch.distributions.MultivariateNormal(torch.zeros(4000, 2), torch.eye(2))

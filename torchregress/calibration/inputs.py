@@ -10,13 +10,12 @@ from torch.distributions import Distribution
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import portable
 from torchregress.distributions import Law, as_law
-from torchregress.predictions import Point, Prediction, Quantiles, as_columns
+from torchregress.predictions import Point, Prediction, Quantiles, as_columns, as_tensor
 
 
 def tensor(values: Any, device: torch.device | None = None) -> Tensor:
     """A detached tensor from a tensor, an array or a table."""
-    values = values.detach() if isinstance(values, Tensor) else torch.as_tensor(np.array(values))
-    return values.to(device)
+    return as_tensor(values).detach().to(device)
 
 
 def columns(values: Any) -> Tensor:
@@ -33,15 +32,11 @@ def prediction(y_pred: Any) -> Prediction | Tensor:
 
 def length(y_pred: Prediction | Tensor) -> int:
     """The number of rows predicted."""
-    if isinstance(y_pred, Law):
-        return y_pred.batch_shape[0]
-    if isinstance(y_pred, Tensor):
-        return len(y_pred)
-    return len(y_pred.value if isinstance(y_pred, Point) else y_pred.values)
+    return len(y_pred) if isinstance(y_pred, Tensor) else y_pred.batch_shape[0]
 
 
 def require_law(y_pred: object, target: Tensor | None, calibrator: object) -> Law:
-    """The prediction, once it is known to be a law that fits the target."""
+    """The prediction, once it is known to be a distribution that fits the target."""
     if not isinstance(y_pred, Law):
         raise InputError(
             f"{type(calibrator).__name__} needs a distribution, but got a {type(y_pred).__name__}. "

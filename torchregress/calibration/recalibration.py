@@ -13,7 +13,6 @@ from torchregress._utils.layers import Float64Buffers, Resizable
 from torchregress._utils.precision import full_precision, portable
 from torchregress._utils.registry import register
 from torchregress.calibration import inputs
-from torchregress.calibration.jumps import cdf_below
 from torchregress.distributions.law import Law
 from torchregress.distributions.wrappers import Relevelled, Stretched
 
@@ -62,7 +61,7 @@ class Recalibration(Resizable, Float64Buffers):
 
 @register
 class VarianceScaling(Recalibration):
-    """Stretch each target's law about its mean by s, where s² is the mean of (y - μ)² / σ².
+    """Stretch each target's distribution about its mean by s, where s² is the mean of (y - μ)² / σ².
 
     Examples:
         >>> law = torch.distributions.Normal(torch.zeros(4000), 1)
@@ -92,7 +91,7 @@ class PITRecalibration(Recalibration):
     """Move one target's quantile levels so that held-out values of F(y) become uniform.
 
     The map is piecewise linear on the normal scale, so it corrects bias, spread and skew, and keeps the
-    support. It cannot carry mass beyond the law's 5σ quantiles: scale a badly narrow law's variance first.
+    support. It cannot carry mass beyond the 5σ quantiles: scale a variance that is far too small first.
 
     Examples:
         >>> law = torch.distributions.Normal(torch.zeros(4000), 1)
@@ -101,7 +100,7 @@ class PITRecalibration(Recalibration):
     """
 
     def estimate(self, law: Law, target: Tensor) -> Tensor:
-        before, after = cdf_below(self._single(law), target), law.cdf(target.double()).double()
+        before, after = self._single(law).cdf_below(target).double(), law.cdf(target.double()).double()
         n = len(target)
         z = ndtri(before.lerp(after, sampling.uniform(n, 1).to(after))).clamp(0.2 - _REACH, _REACH - 0.2)
         # About five rows lie beyond each outer knot.

@@ -45,6 +45,15 @@ class SLSConformal(Calibrator):
         vars(self)["sls_loss"] = sls_loss
         self.grid_size = grid_size
 
+    @property
+    def context_dim(self) -> int:
+        """The width of the context."""
+        return self.sls_loss.context_dim
+
+    @property
+    def n_targets(self) -> int:
+        return self.sls_loss.d
+
     def score(self, y_pred: Tensor, target: Tensor, x: Tensor | None) -> Tensor:
         loss = portable_module(self.sls_loss)
         context = y_pred.to(loss.quantile_net.log_start)

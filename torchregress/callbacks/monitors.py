@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import portable
 from torchregress.calibration import Calibrator, inputs
-from torchregress.calibration.intervals import quantiles
+from torchregress.calibration.boxes import quantiles
 from torchregress.callbacks.conformal import ConformalCalibration
 from torchregress.callbacks.held_out import HeldOut, Predict, Predicted, evaluating, fit, gathered
 from torchregress.distributions import Law

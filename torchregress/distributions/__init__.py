@@ -1,9 +1,10 @@
 """Predictive distributions."""
 
-from torchregress.distributions.adapter import as_law
+from torchregress.distributions.adapter import Scalar, as_law
+from torchregress.distributions.conformance import check_distribution
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.distributions.law import Law
 from torchregress.distributions.mixture import GaussianMixture
-from torchregress.distributions.transformed import Scalar, Transformed
+from torchregress.distributions.wrappers import Transformed
 
-__all__ = ["Ensemble", "GaussianMixture", "Law", "Scalar", "Transformed", "as_law"]
+__all__ = ["Ensemble", "GaussianMixture", "Law", "Scalar", "Transformed", "as_law", "check_distribution"]

@@ -1,24 +1,23 @@
-"""Torch's own distributions, seen as laws."""
+"""Torch's own distributions, seen as a `Law`, and a `Law` of one target seen as one of theirs."""
 
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, MixtureSameFamily, Normal
+from torch.distributions import Distribution, Independent, MixtureSameFamily, Normal, constraints
 
 from torchregress._utils import sampling
 from torchregress._utils.errors import InputError
 from torchregress._utils.linalg import invert
 from torchregress.distributions.ensemble import cdf_anywhere, log_prob_anywhere, support_of
-from torchregress.distributions.law import Law
+from torchregress.distributions.law import Expanded, Law
 from torchregress.distributions.mixture import GaussianMixture
-from torchregress.distributions.transformed import Scalar
 
 
 def as_law(distribution: Distribution) -> Law:
-    """The law of a distribution whose draws have shape (n,) or (n, d).
+    """The `Law` of a distribution whose draws have shape (n,) or (n, d).
 
     Examples:
         >>> law = as_law(torch.distributions.Exponential(torch.ones(5)))
@@ -116,6 +115,70 @@ class Adapted(Law):
 
     def _widen(self, value: Tensor) -> Tensor:
         return value if len(self.shape) == 2 else value[..., None]
+
+
+class Scalar(Distribution):
+    """A distribution of one target without its last axis: batch shape (n,), event shape ().
+
+    Examples:
+        >>> from torchregress.distributions import as_law
+        >>> Scalar(as_law(torch.distributions.Normal(torch.zeros(5, 1), 1))).sample((3,)).shape
+        torch.Size([3, 5])
+    """
+
+    def __init__(self, law: Law) -> None:
+        self.law = law
+        super().__init__(law.batch_shape, validate_args=False)
+
+    @property
+    def arg_constraints(self) -> dict:
+        return {}
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return cast(constraints.independent, self.law.support).base_constraint
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return type(self)(self.law[rows])
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Distribution:
+        return Expanded(self, batch_shape)
+
+    def entropy(self) -> Tensor:
+        return self.law.entropy()
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.law.rsample(sample_shape)[..., 0]
+
+    @property
+    def mean(self) -> Tensor:
+        return self.law.mean[..., 0]
+
+    @property
+    def variance(self) -> Tensor:
+        return self.law.variance[..., 0]
+
+    @property
+    def mode(self) -> Tensor:
+        return self.law.mode[..., 0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.law.log_prob(self._column(value))
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self.law.cdf(self._column(value))[..., 0]
+
+    def cdf_below(self, value: Tensor) -> Tensor:
+        return self.law.cdf_below(self._column(value))[..., 0]
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.law.icdf(self._column(value))[..., 0]
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.law.sample(sample_shape)[..., 0]
+
+    def _column(self, value: Any) -> Tensor:
+        return self.law.broadcast(torch.as_tensor(value, dtype=torch.float64)[..., None])
 
 
 def _gaussian_mixture(distribution: Any) -> GaussianMixture | None:

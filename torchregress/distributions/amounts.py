@@ -39,7 +39,7 @@ class Amount(Family):
 
 
 class Gamma(Amount):
-    """The Gamma law with shape 1/φ.
+    """The Gamma distribution with shape 1/φ.
 
     Examples:
         >>> Gamma(torch.tensor(0.0), torch.tensor(0.0)).cdf(torch.tensor(1.0))

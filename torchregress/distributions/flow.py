@@ -1,4 +1,4 @@
-"""Conditional normalising flows, and the law that their members predict."""
+"""Conditional normalising flows, and the distribution that their members predict."""
 
 import math
 from collections.abc import Callable, Sequence

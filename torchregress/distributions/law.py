@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from torchregress._utils.batches import chunks
 from torchregress._utils.conformal import require_levels
-from torchregress.distributions.expanded import Expanded
+from torchregress._utils.errors import InputError
+from torchregress._utils.numerics import pattern_search
 from torchregress.distributions.roots import invert_cdf
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ class Law(Distribution):
         return torch.cat([-part.log_prob(part.points(self.resolution)).mean(0) for _, part in blocks])
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        """The law of some rows, so that costly work can go in pieces."""
+        """The distribution of some rows, so that costly work can go in pieces."""
         raise NotImplementedError
 
     def point(self, kind: str = "mean") -> Tensor:
@@ -107,21 +109,21 @@ class Law(Distribution):
     def transformed(self, scaler: "TargetScaler") -> "Law":
         """The distribution of `scaler.decode(Y)`: this one in the user's units and float64."""
         # The wrapper is a subclass of this class.
-        from torchregress.distributions.transformed import Transformed
+        from torchregress.distributions.wrappers import Transformed
 
         return Transformed(self, scaler)
 
     def points(self, count: int) -> Tensor:
-        """Equally weighted quasi-random draws, (count, n, d), that depend on nothing but the row's law."""
+        """Equally weighted quasi-random draws, (count, n, d), that depend on neither batch nor seed."""
         raise NotImplementedError
 
     def blocks(self, per_row: int) -> Iterator[tuple[slice, Self]]:
-        """Runs of rows, with their laws, small enough to evaluate `per_row` points of each at once."""
+        """Runs of rows, with their distributions, short enough for `per_row` points of each at once."""
         n, step = self.batch_shape[0], max(1, EVALUATIONS // max(1, per_row * self.bulk))
         if n <= step or not self.sliceable:
             yield slice(None), self
         else:
-            yield from ((rows, self[rows]) for rows in (slice(i, i + step) for i in range(0, n, step)))
+            yield from ((rows, self[rows]) for rows in chunks(n, step))
 
     def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """E f(Yⱼ), (n, d), for a function that acts on each entry of (..., d) and treats all rows alike."""
@@ -136,6 +138,10 @@ class Law(Distribution):
 
         This default serves one target.
         """
+        if self.event_shape[0] > 1:
+            raise NotImplementedError(
+                f"{type(self).__name__} needs its own log_prob_between for several targets."
+            )
         mass = (self.cdf(upper) - self.cdf(lower)).clamp(min=1e-30).log()[..., 0]
         return mass.where((lower < upper)[..., 0], self.log_prob(lower))
 
@@ -157,7 +163,7 @@ class Law(Distribution):
     @property
     def mode(self) -> Tensor:
         """The point of highest joint density, (n, d), found by climbing from the best of many points."""
-        return torch.cat([_climb(part) for _, part in self.blocks(256)])
+        return torch.cat([_mode(part) for _, part in self.blocks(256)])
 
     def peaks(self) -> Tensor | None:
         """Points near the local modes, (count, n, d), if known. Searches then overlook no narrow mode."""
@@ -168,15 +174,25 @@ class Law(Distribution):
         """Whether `cdf` is a formula, rather than a count of points."""
         return type(self).cdf is not Law.cdf
 
+    @property
+    def exact_intervals(self) -> bool:
+        """Whether `log_prob_between` has a formula. For several targets the marginal CDFs give none."""
+        joint = self.event_shape[0] == 1 or type(self).log_prob_between is not Law.log_prob_between
+        return self.exact_cdf and joint
+
     def cdf(self, value: Tensor) -> Tensor:
-        return self._by_blocks(value, self.resolution, lambda law, y: _share(law.points(law.resolution), y))
+        return self._by_blocks(
+            value, self.resolution, lambda law, y: _empirical_cdf(law.points(law.resolution), y)
+        )
 
     def cdf_below(self, value: Tensor) -> Tensor:
         """P(Y < value), which falls short of `cdf` by the probability of the value itself."""
         value = self.broadcast(value)
         if self.discrete:
             return self.cdf(value.ceil() - 1)
-        return self.cdf(value).masked_fill(value <= self.low, 0)
+        # The number just below, so that even a point mass that is not declared is left out.
+        value = value.double()
+        return self.cdf(value.nextafter(value.new_tensor(-math.inf))).masked_fill(value <= self.low, 0)
 
     def icdf(self, value: Tensor) -> Tensor:
         if self.exact_cdf:
@@ -204,6 +220,72 @@ class Law(Distribution):
         return torch.cat(each, -2) if len(each) > 1 else each[0]
 
 
+class Expanded(Distribution):
+    """Independent copies of the distributions of `n` rows, with a batch shape that (n,) broadcasts to.
+
+    Args:
+        base: A distribution with batch shape (n,).
+        batch_shape: The new batch shape.
+
+    Examples:
+        >>> Expanded(torch.distributions.Normal(torch.zeros(3), 1), (2, 3)).sample((5,)).shape
+        torch.Size([5, 2, 3])
+    """
+
+    def __init__(self, base: Distribution, batch_shape: Any) -> None:
+        batch_shape = torch.Size(batch_shape)
+        if not batch_shape or base.batch_shape[0] not in (1, batch_shape[-1]):
+            raise InputError(f"Batch shape {tuple(base.batch_shape)} cannot expand to {tuple(batch_shape)}.")
+        self.base = base
+        self._copies = batch_shape if base.batch_shape[0] == 1 else batch_shape[:-1]
+        super().__init__(batch_shape, base.event_shape, validate_args=False)
+
+    @property
+    def arg_constraints(self) -> dict:
+        return {}
+
+    @property
+    def support(self) -> constraints.Constraint | None:
+        return self.base.support
+
+    @property
+    def mean(self) -> Tensor:
+        return self.base.mean.expand(self._extended_shape())
+
+    @property
+    def variance(self) -> Tensor:
+        return self.base.variance.expand(self._extended_shape())
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Distribution:
+        return Expanded(self.base, batch_shape)
+
+    def entropy(self) -> Tensor:
+        return self.base.entropy().expand(self.batch_shape)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.base.sample((*sample_shape, *self._copies)).reshape(self._extended_shape(sample_shape))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.base.rsample((*sample_shape, *self._copies)).reshape(self._extended_shape(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._by_copy("log_prob", value)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self._by_copy("cdf", value)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self._by_copy("icdf", value)
+
+    def _by_copy(self, method: str, value: Tensor) -> Tensor:
+        value = torch.as_tensor(value)
+        value = value.expand(torch.broadcast_shapes(value.shape, self._extended_shape()))
+        if self.base.batch_shape[0] > 1:
+            return getattr(self.base, method)(value)
+        rows = value.ndim - len(self.event_shape)
+        return getattr(self.base, method)(value.unsqueeze(rows)).squeeze(rows)
+
+
 @cache
 def gauss_hermite() -> tuple[Tensor, Tensor]:
     """Nodes and weights for a standard normal mean. They reach the far tails, which carry that of exp(z)."""
@@ -226,7 +308,7 @@ def covariance(points: Tensor) -> Tensor:
     return torch.einsum("sni,snj->nij", centred, centred) / (len(points) - 1)
 
 
-def _share(points: Tensor, value: Tensor) -> Tensor:
+def _empirical_cdf(points: Tensor, value: Tensor) -> Tensor:
     ordered = points.permute(1, 2, 0).contiguous().sort().values
     flat = value.to(points).reshape(value.shape[:-2].numel(), *points.shape[1:]).permute(1, 2, 0)
     below = torch.searchsorted(ordered, flat.contiguous(), right=True)
@@ -241,7 +323,7 @@ def _order_statistic(law: Law, level: Tensor) -> Tensor:
     return low.lerp(high, rank.frac()).reshape(level.shape)
 
 
-def _climb(law: Law) -> Tensor:
+def _mode(law: Law) -> Tensor:
     """A pattern search, which needs no gradient and copes with whole numbers and the ends of the support."""
     points, peaks = law.points(256), law.peaks()
     d, rows = points.shape[-1], torch.arange(points.shape[1], device=points.device)
@@ -251,12 +333,6 @@ def _climb(law: Law) -> Tensor:
     moves = torch.cat(
         [points[: 2 * d] - points[2 * d : 4 * d], points.std(0) * torch.eye(d).to(points)[:, None]]
     )
-    moves = torch.cat([0 * moves[:1], moves, -moves])
-    size = torch.full_like(best[:, :1], 0.25)
     low, high = (torch.as_tensor(end).to(points) for end in (law.low, law.high))
-    for _ in range(24 + 8 * d):
-        step = size * moves
-        tried = (best + (step.sign() * step.abs().ceil() if law.discrete else step)).clamp(low, high)
-        chosen = law.log_prob(tried).nan_to_num(-math.inf).argmax(0)
-        best, size = tried[chosen, rows], size.where(chosen[:, None] > 0, size / 2)
-    return best
+    moves = torch.cat([moves, -moves]) / 4
+    return pattern_search(law.log_prob, best, moves, low, high, 24 + 8 * d, whole=law.discrete)[0]

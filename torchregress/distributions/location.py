@@ -78,7 +78,7 @@ class Gaussian(Tailed):
 
 
 class SmallestExtreme(Tailed):
-    """The law of a Weibull variable's logarithm: P(Y > y) = exp(-eᶻ), z = (y - loc) / exp(log_scale).
+    """A Weibull variable's logarithm: P(Y > y) = exp(-eᶻ), z = (y - loc) / exp(log_scale).
 
     Examples:
         >>> SmallestExtreme(torch.tensor(0.0), torch.tensor(0.0)).log_survival(torch.tensor(0.0)).item()
@@ -118,7 +118,7 @@ class SmallestExtreme(Tailed):
 
 
 class StudentT(Family):
-    """loc + exp(log_scale) · T, where T follows Student's law with `df` degrees of freedom.
+    """loc + exp(log_scale) · T, where T follows Student's distribution with `df` degrees of freedom.
 
     Examples:
         >>> cauchy = StudentT(torch.tensor(0.0), torch.tensor(0.0), torch.tensor(1.0))

@@ -12,8 +12,7 @@ from torchregress._utils import sampling
 from torchregress.distributions.law import INTERVAL_POINTS, Law
 from torchregress.distributions.point_masses import PointMasses, at
 from torchregress.distributions.scaling import TargetScaler
-from torchregress.distributions.transformed import Transformed
-from torchregress.distributions.wrappers import WrappedLaw
+from torchregress.distributions.wrappers import Transformed, WrappedLaw
 
 
 class WithPointMasses(Transformed):
@@ -96,7 +95,7 @@ class WithPointMasses(Transformed):
         return self.base.cdf(z).double().masked_fill(z.isposinf(), 1).masked_fill(z.isneginf(), 0)
 
     def _latent_log_prob(self, value: Tensor) -> Tensor:
-        if self.exact_cdf:
+        if self.base.exact_intervals:
             lower, upper = self.masses.interval(value, self.scaler)
             # Beyond float32's range a point would look like an open end.
             point = lower.clamp(-1e15, 1e15)
@@ -114,7 +113,7 @@ class WithPointMasses(Transformed):
 class Dequantised(WrappedLaw):
     """A distribution with each point mass spread evenly over its cell, so that it has a density everywhere.
 
-    Regions are made and measured on this line, and then closed again by `regions.collapsed.Collapsed`.
+    Regions are made and measured on this line, and then closed again by `regions.wrappers.Collapsed`.
 
     Args:
         base: The distribution with its point masses.

@@ -11,7 +11,6 @@ from torch.distributions import Categorical, Chi2
 
 from torchregress._utils import sampling
 from torchregress._utils.linalg import (
-    choose,
     invert,
     log_det,
     mahalanobis,
@@ -202,7 +201,7 @@ class GaussianMixture(Law):
 
     def points(self, count: int) -> Tensor:
         unit, noise = (a.to(self.centres) for a in shells(count, self.event_shape[0]))
-        return place(self.centres, self.roots, choose(self.weights, unit[:, None]), noise[:, None])
+        return place(self.centres, self.roots, sampling.choose(self.weights, unit), noise[:, None])
 
     @cached_property
     def _marginals(self) -> tuple[Tensor, Tensor, Tensor]:

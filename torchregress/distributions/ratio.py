@@ -1,4 +1,4 @@
-"""The law of parameters whose ratio of posterior to prior is known up to a factor."""
+"""The distribution of parameters whose ratio of posterior to prior is known up to a factor."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -154,15 +154,4 @@ class RatioLaw(Law):
 
     def _resample(self, noise: Tensor, levels: Tensor) -> Tensor:
         proposed, log_weights = self._propose(noise)
-        return resample(proposed, log_weights, levels)
-
-
-def resample(values: Tensor, log_weights: Tensor, levels: Tensor) -> Tensor:
-    """Pick among each row's weighted values, (count, n, d), at `levels` of their cumulative weight.
-
-    Levels are (k,) or (n, k), and the result is (k, n, d).
-    """
-    cumulative = log_weights.T.softmax(-1, torch.promote_types(log_weights.dtype, torch.float32)).cumsum(-1)
-    levels = levels.to(cumulative).expand(len(cumulative), -1) * cumulative[:, -1:]
-    chosen = torch.searchsorted(cumulative, levels.contiguous(), right=True).clamp(max=len(values) - 1)
-    return values.take_along_dim(chosen.T[..., None], 0)
+        return sampling.resample(proposed, log_weights, levels)

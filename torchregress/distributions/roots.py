@@ -1,4 +1,4 @@
-"""Quantiles of a law that has only a CDF."""
+"""Quantiles of a distribution that has only a CDF."""
 
 import math
 from collections.abc import Callable

@@ -41,8 +41,8 @@ class Range(Float64Buffers):
 
     Attributes:
         softness: The distance from an end within which the map bends.
-        opened: Whether a law is fitted on the real line. Otherwise the map is the identity, and a head keeps
-            predictions in the range.
+        opened: Whether a distribution is fitted on the real line. Otherwise the map is the identity, and a
+            head keeps predictions in the range.
     """
 
     low: Tensor
@@ -107,7 +107,7 @@ class TargetScaler(Float64Buffers):
     Where the knee is finite, g(y) = sinh(λ asinh((y - origin) / knee)) / λ (Jones and Pewsey, 2009). On a
     skewed target it acts as the power λ, or for λ = 0 as a logarithm, yet it accepts every real value. Well
     beyond the training targets it goes on as a straight line, or else one faint, wide component could rule a
-    mean. Where the knee is infinite, g(y) = y. For a law with a declared range, y first goes through
+    mean. Where the knee is infinite, g(y) = y. For a distribution with a declared range, y first goes through
     `Range.open`.
 
     Examples:

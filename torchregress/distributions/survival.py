@@ -10,7 +10,7 @@ from torchregress.distributions.location import Gaussian, SmallestExtreme, Taile
 
 
 class Exponentiated(Tailed):
-    """The law of exp(X). A subclass defines `log_moment`."""
+    """The distribution of exp(X). A subclass defines `log_moment`."""
 
     support = constraints.positive
 

@@ -1,4 +1,4 @@
-"""Distributions that are made from another: deferred, stretched, or with corrected levels."""
+"""Distributions that are made from another: in the user's units, deferred, or recalibrated."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Self, cast
@@ -8,7 +8,10 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from torchregress._utils import sampling
+from torchregress._utils.batches import chunks
+from torchregress._utils.linalg import total
 from torchregress.distributions.law import Law
+from torchregress.distributions.scaling import TargetScaler
 
 
 class WrappedLaw(Law):
@@ -62,11 +65,110 @@ class WrappedLaw(Law):
         return None if peaks is None else self.forward(peaks)
 
 
+class Transformed(WrappedLaw):
+    """The distribution of y = scaler.decode(z), in float64: log p(y) = log p(z) - Σⱼ log dyⱼ/dzⱼ.
+
+    A point mass at the lower end of the base's support keeps its probability, which has no units. At an end
+    of a declared range, `log_prob` is that of the value just inside which stood for the end in training.
+
+    Examples:
+        >>> from torchregress.distributions import as_law
+        >>> scaler = TargetScaler(1)
+        >>> _ = scaler.centre.fill_(10), scaler.spread.fill_(2)
+        >>> law = Transformed(as_law(torch.distributions.Normal(torch.zeros(1), 1)), scaler)
+        >>> law.mean.item(), law.variance.item()
+        (10.0, 4.0)
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, base: Law, scaler: TargetScaler) -> None:
+        self.scaler = scaler
+        super().__init__(base, scaler)
+
+    def forward(self, y: Tensor) -> Tensor:
+        return self.scaler.decode(y)
+
+    def map_end(self, end: Tensor | float) -> Tensor:
+        return self.forward(torch.as_tensor(end).to(self.scaler.centre))
+
+    def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return self.base.expect(lambda z: function(self.forward(z)))
+
+    @property
+    def affine(self) -> bool:
+        """Whether the map is a straight line, so that moments carry over."""
+        return self.scaler.affine
+
+    @property
+    def mean(self) -> Tensor:
+        if self.affine:
+            return self.forward(self.base.mean)
+        return (self._typical + self._moment(1)).clamp(self.low, self.high)
+
+    @property
+    def variance(self) -> Tensor:
+        if self.affine:
+            return self.scaler.spread.square() * self.base.variance
+        return (self._moment(2) - self._moment(1).square()).clamp(min=0)
+
+    @property
+    def covariance(self) -> Tensor:
+        if not self.affine:
+            return super().covariance
+        return self.base.covariance * self.scaler.spread.outer(self.scaler.spread)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.forward(self.base.mode) if self.affine else super().mode
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        z = self.scaler.encode(self.broadcast(value))
+        log_prob = self.base.log_prob(z).double()
+        if self.discrete:
+            return log_prob
+        ends = torch.as_tensor(self.base.low).to(z)
+        if self.scaler.affine and ends.isinf().all():
+            return log_prob - self.scaler.spread.log().sum()
+        slope = self.scaler.log_slope(z).nan_to_num(posinf=0)
+        if ends.isfinite().any() and (edge := (z == ends) & z.isfinite()).any():
+            slope = slope.masked_fill(edge & (self.base.cdf(ends.nan_to_num(neginf=0)) > 0), 0)
+        return log_prob - total(slope)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        value = self.broadcast(value).to(self.scaler.centre)
+        return self._within_range(value, self.base.cdf(self.scaler.encode(value)))
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return super().icdf(self.broadcast(value).to(self.scaler.centre))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        """The same as `sample`: a fitted model's predictions are constants, which carry no gradient."""
+        return self.sample(sample_shape)
+
+    def _within_range(self, value: Tensor, probability: Tensor) -> Tensor:
+        """A declared range has no probability on its ends, whatever stands in for them."""
+        ends, probability = self.scaler.range, probability.double()
+        if not ends.opened:
+            return probability
+        return probability.masked_fill(value <= ends.low, 0).masked_fill(value >= ends.high, 1)
+
+    @property
+    def _typical(self) -> Tensor:
+        return self.forward(0 * self.scaler.centre)
+
+    def _moment(self, order: int) -> Tensor:
+        """About a typical target, since moments about zero lose their digits far from it."""
+        typical = self._typical
+        return self.expect(lambda y: (y - typical) ** order)
+
+
 class Deferred(WrappedLaw):
-    """Keeps only the rows' inputs, and predicts their law piece by piece whenever it is asked something.
+    """Keeps only the rows' inputs, and predicts their distribution piece by piece at each question.
 
     Args:
-        predict: Maps some rows' inputs to their law.
+        predict: Maps some rows' inputs to their distribution.
         inputs: Tensors with the rows on their first axis.
         size: The number of rows in a piece.
 
@@ -139,15 +241,14 @@ class Deferred(WrappedLaw):
         return self._by_blocks(value, 1, lambda law, level: law.icdf(level))
 
     def _pieces(self) -> Iterator[tuple[slice, Law]]:
-        runs = (slice(start, start + self.size) for start in range(0, self.batch_shape[0], self.size))
-        return ((rows, self[rows]) for rows in runs)
+        return ((rows, self[rows]) for rows in chunks(self.batch_shape[0], self.size))
 
     def _joined(self, work: Callable[[Law], Tensor], axis: int = 0) -> Tensor:
         return torch.cat([work(piece) for _, piece in self._pieces()], axis)
 
 
 class Stretched(WrappedLaw):
-    """The law of μ + s (Y - μ), where Y follows `base` and μ is its mean.
+    """The distribution of μ + s (Y - μ), where Y follows `base` and μ is its mean.
 
     Args:
         factor: s for each target, (d,).
@@ -176,6 +277,10 @@ class Stretched(WrappedLaw):
     def log_prob(self, value: Tensor) -> Tensor:
         return self.base.log_prob(self._shrink(value)) - self.factor.log().sum()
 
+    @property
+    def exact_intervals(self) -> bool:
+        return self.base.exact_intervals
+
     def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
         change = (self.factor.log() * (lower == upper)).sum(-1)
         return self.base.log_prob_between(self._shrink(lower), self._shrink(upper)) - change
@@ -188,7 +293,7 @@ class Stretched(WrappedLaw):
 
 
 class Relevelled(WrappedLaw):
-    """The law of one target with CDF Φ(h(Φ⁻¹(F(y)))), where F is the CDF of `base`.
+    """The distribution of one target with CDF Φ(h(Φ⁻¹(F(y)))), where F is the CDF of `base`.
 
     Args:
         old, new: The ascending knots of the piecewise linear h, (knots,). Their first and their last
@@ -201,6 +306,7 @@ class Relevelled(WrappedLaw):
         self.stratified = True
 
     def log_prob(self, value: Tensor) -> Tensor:
+        value = value.double()
         before, after = self.base.cdf_below(value).double(), self.base.cdf(value).double()
         z = ndtri(after).clamp(-8, 8)
         moved, slope = _broken_line(z, self.old, self.new)

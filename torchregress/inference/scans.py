@@ -11,9 +11,9 @@ from torch import Tensor
 
 from torchregress._utils import sampling
 from torchregress._utils.errors import InputError, unknown
-from torchregress.calibration.quantile import conformal_quantile
+from torchregress._utils.sampling import resample
+from torchregress.calibration.base import conformal_quantile
 from torchregress.distributions.priors import Prior, on_cpu
-from torchregress.distributions.ratio import resample
 from torchregress.inference.climbing import climb, curvature
 from torchregress.inference.grids import Grid, posterior_log_weights
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from torchregress._utils.errors import InputError
-from torchregress.distributions.ratio import resample
+from torchregress._utils.sampling import resample
 from torchregress.inference.proposals import Noise, Population
 
 LogLikelihood = Callable[[Tensor, Tensor], Tensor]

@@ -1,8 +1,8 @@
-"""Metrics as functions of tensors, laws and regions, and as torchmetrics classes."""
+"""Metrics as functions of tensors, distributions and regions, and as torchmetrics classes."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from torchregress._utils.exports import lazy
 from torchregress.metrics.calibration import calibration_curve, calibration_error, pit
 from torchregress.metrics.conditional import (
     coverage_by_group,
@@ -103,9 +103,5 @@ __all__ = [
     "worst_slab_coverage",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # Lazy, so that the functions do not pay for importing torchmetrics.
-    if name in __all__:
-        return getattr(import_module("torchregress.metrics.modules"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# Only the classes are lazy, so that the functions do not pay for importing torchmetrics.
+__getattr__ = lazy(__name__, {"modules": __all__})

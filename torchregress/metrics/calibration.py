@@ -1,7 +1,6 @@
-"""Whether targets fall through a law's quantiles at the stated rates."""
+"""Whether targets fall through a distribution's quantiles at the stated rates."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,9 +9,7 @@ from torch.distributions import Distribution
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import on_any_device
-from torchregress.calibration import jumps
 from torchregress.distributions.adapter import Adapted
-from torchregress.distributions.law import Law
 from torchregress.metrics.inputs import Forecast, as_distribution, as_draws, columns, matched, shaped_for
 
 LEVELS = torch.arange(1, 100, dtype=torch.float64) / 100
@@ -26,7 +23,7 @@ def pit(
     *,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """The probability integral transform of each target, which is uniform if its marginal law is right.
+    """The probability integral transform of each target, which is uniform if its marginal is right.
 
     It is F(y⁻) + U (F(y) - F(y⁻)), with U uniform: plain F(y) for a density, and randomised wherever F
     jumps, without which it could not be uniform. Draws give the randomised rank of y among them.
@@ -48,7 +45,7 @@ def pit(
     law = as_distribution(prediction) if isinstance(prediction, Distribution) else None
     # The rank among fresh draws is exactly uniform, which a CDF counted from a fixed sample is not.
     if law is not None and (law.exact_cdf or not isinstance(law, Adapted)):
-        start, end = cdf_below(law, lower), cdf_up_to(law, upper)
+        start, end = cdf_up_to(law, lower, inclusive=False), cdf_up_to(law, upper)
     else:
         draws, lower = as_draws(prediction, lower)
         start = (draws < lower).sum(0).double() / (len(draws) + 1)
@@ -77,7 +74,7 @@ def calibration_curve(pit_values: Tensor, levels: Tensor = LEVELS) -> Tensor:
 def calibration_error(prediction: Forecast, target: Tensor) -> Tensor:
     """The mean gap between `calibration_curve` and its levels 0.01, ..., 0.99, over all targets.
 
-    Even the true law scores about 0.3 / √n.
+    Even the true distribution scores about 0.3 / √n.
 
     Examples:
         >>> law = torch.distributions.Normal(torch.zeros(1000), 1.0)
@@ -92,23 +89,15 @@ def curve_error(curve: Tensor) -> Tensor:
     return (curve - LEVELS.to(curve)[:, None]).abs().mean()
 
 
-def cdf_up_to(law: Distribution, y: Tensor) -> Tensor:
-    """P(Y ≤ y) for each target, (n, d). y may be infinite."""
-    return _anywhere(as_distribution(law), y, lambda law, y: law.cdf(y))
-
-
-def cdf_below(law: Distribution, y: Tensor) -> Tensor:
-    """P(Y < y) for each target, (n, d), which leaves out any point mass at y."""
-    return _anywhere(as_distribution(law), y, jumps.cdf_below)
-
-
-def _anywhere(law: Law, y: Tensor, probability: Callable[[Law, Tensor], Tensor]) -> Tensor:
-    """A cumulative probability, with 0 below the support and 1 at +∞."""
+def cdf_up_to(distribution: Distribution, y: Tensor, *, inclusive: bool = True) -> Tensor:
+    """P(Y ≤ y) for each target, or P(Y < y) unless `inclusive`: (n, d). y may lie outside the support."""
+    law = as_distribution(distribution)
+    probability = law.cdf if inclusive else law.cdf_below
     y = shaped_for(law, y)
     low = torch.as_tensor(law.low, dtype=torch.float64).to(y)
     outside = y.isinf() | (y < low)
     stand_in = (low + 1).nan_to_num(neginf=0)
-    values = columns(probability(law, stand_in.where(outside, y))).clamp(0, 1)
+    values = columns(probability(stand_in.where(outside, y))).clamp(0, 1)
     return (
         (y > low)
         .to(values)

@@ -3,17 +3,15 @@
 from contextlib import suppress
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.precision import converted, portable
-from torchregress.distributions.adapter import as_law
+from torchregress.distributions.adapter import Scalar, as_law
 from torchregress.distributions.law import Law
-from torchregress.distributions.transformed import Scalar
-from torchregress.predictions import Point, Quantiles, as_columns
+from torchregress.predictions import Point, Quantiles, as_columns, as_tensor
 from torchregress.regions.base import Region
 
 Reduction = Literal["mean", "none"]
@@ -36,12 +34,7 @@ def columns(values: Any) -> Tensor:
 
 
 def _float64(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return portable(values).double()
-    try:
-        return torch.from_numpy(np.array(values, dtype=np.float64))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Expected numbers, but got a {type(values).__name__}.") from error
+    return portable(as_tensor(values)).double()
 
 
 def matched(*values: Any) -> list[Tensor]:
@@ -120,7 +113,7 @@ def is_quasi_random(prediction: Forecast) -> bool:
 
 
 def as_bounds(prediction: Intervals, level: float | None) -> list[Tensor]:
-    """Lower and upper ends, each (n, d). A law or quantiles give their central interval at `level`."""
+    """Lower and upper ends, each (n, d). A distribution or quantiles give the central `level`."""
     if isinstance(prediction, Distribution | Quantiles):
         tail = (1 - check_level(level)) / 2
         return matched(quantile(prediction, tail), quantile(prediction, 1 - tail))

@@ -159,8 +159,8 @@ def tarp_coverage(
 def c2st(reference: Tensor, draws: Tensor, *, folds: int = 5, seed: int = 0) -> float:
     """The classifier two-sample test: held-out accuracy at telling two sets of draws apart.
 
-    It is 0.5 for draws of one law and 1 for disjoint laws. The classifier is a perceptron with two layers
-    of 10 D units, on standardised draws. The larger set is thinned, so that guessing scores 0.5.
+    It is 0.5 for draws of one distribution and 1 for disjoint ones. The classifier is a perceptron with two
+    layers of 10 D units, on standardised draws. The larger set is thinned, so that guessing scores 0.5.
 
     Args:
         reference: Shape (S, D), or (S,) for one parameter.

@@ -13,10 +13,10 @@ from torch.distributions import Distribution, Normal
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import on_any_device
 from torchregress.distributions import Ensemble, Transformed
+from torchregress.distributions.adapter import Scalar
 from torchregress.distributions.location import Gaussian, Tailed
 from torchregress.distributions.survival import censored_log_prob
-from torchregress.distributions.transformed import Scalar
-from torchregress.metrics.calibration import cdf_below, cdf_up_to
+from torchregress.metrics.calibration import cdf_up_to
 from torchregress.metrics.inputs import (
     Forecast,
     Intervals,
@@ -37,7 +37,7 @@ from torchregress.predictions import Quantiles
 
 @on_any_device
 def rmse(prediction: Forecast, target: Tensor) -> Tensor:
-    """√mean (ŷ - y)², over rows and targets, where ŷ is a law's mean or the median of quantiles.
+    """√mean (ŷ - y)², over rows and targets, where ŷ is a distribution's mean or the median of quantiles.
 
     Examples:
         >>> rmse(torch.tensor([1.0, 5.0]), torch.tensor([[4.0], [2.0]])).item()
@@ -85,8 +85,8 @@ def crps(prediction: Forecast, target: Tensor, *, fair: bool = True, reduction: 
     """The continuous ranked probability score E|X - y| - ½ E|X - X'|, averaged over targets.
 
     Draws (m, n) or (m, n, d) get the fair estimator, which is unbiased for any m and costs one sort.
-    `fair=False` scores their empirical law instead, which suits quasi-random points.
-    A `Normal` gets the closed form, and other laws 256 draws, quasi-random where the law has them.
+    `fair=False` scores their empirical distribution instead, which suits quasi-random points.
+    A `Normal` gets the closed form, and other distributions 256 draws, quasi-random where they have them.
     `Quantiles` are interpolated and extrapolated to 256 levels, and a `Point` scores its absolute error.
 
     Examples:
@@ -201,9 +201,9 @@ def _log_mass(law: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
     if isinstance(law, Normal):
         loc, scale, _ = matched(law.loc, law.scale, lower)
         return censored_log_prob(Gaussian(loc, 2 * scale.log()), lower, upper)
-    return (cdf_up_to(law, upper) - cdf_below(law, lower)).log()
+    return (cdf_up_to(law, upper) - cdf_up_to(law, lower, inclusive=False)).log()
 
 
 def _pairs(prediction: Forecast, m: int, fair: bool) -> int:
-    """Quasi-random points stand for the law itself, so unlike random draws they also pair with themselves."""
+    """Quasi-random points stand for the distribution, so unlike random draws they pair with themselves."""
     return m * (m - 1) if fair and not is_quasi_random(prediction) else m * m

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchregress._utils.errors import InputError
+from torchregress.predictions import as_tensor
 
 
 class Region(ABC):
@@ -41,7 +41,7 @@ class Region(ABC):
 
 def as_points(y: Any, shape: tuple[int, ...], device: torch.device | None = None) -> Tensor:
     """Points as (..., n, d), for regions of shape (n, d). One target's may come as (n,)."""
-    y = torch.as_tensor(y if isinstance(y, Tensor) else np.array(y), device=device)
+    y = as_tensor(y).to(device)
     n, d = shape
     y = y[:, None] if y.ndim == 1 and d == 1 else y
     if y.ndim < 2 or y.shape[-1] != d or (y.shape[-2] != n and (y.ndim == 2 or y.shape[-2] != 1)):

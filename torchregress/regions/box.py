@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchregress._utils import sampling
 from torchregress._utils.errors import InputError
 from torchregress.regions.base import Region, as_points
 
@@ -67,11 +68,8 @@ class Intervals(Region):
         return self.lower[:, :1], self.upper.gather(1, last)
 
     def sample(self, k: int) -> Tensor:
-        edges = self.lengths.cumsum(-1)
-        chosen = torch.searchsorted(edges, edges[:, -1:] * torch.rand(len(edges), k).to(edges))
-        lower, upper = (
-            end.gather(1, chosen.clamp(max=edges.shape[1] - 1)).T for end in (self.lower, self.upper)
-        )
+        chosen = sampling.choose(self.lengths, torch.rand(len(self.lengths), k))
+        lower, upper = (end.T.gather(0, chosen) for end in (self.lower, self.upper))
         return _uniform(lower, upper, self.discrete)[..., None]
 
     def pieces(self) -> tuple[Tensor, Tensor, Tensor]:

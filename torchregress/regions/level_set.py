@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchregress._utils.errors import InputError
+from torchregress._utils.numerics import bisect
 from torchregress.distributions.law import Law
 from torchregress.regions.base import Region, as_points
 from torchregress.regions.box import Intervals
@@ -23,10 +24,10 @@ class LevelSet(Region):
     targets the volume is an importance-sampling estimate, and the bounds come from a search.
 
     Args:
-        law: The law of n rows.
+        law: The distribution of n rows.
         level: Each row's log-density at the boundary, (n,). At -∞ the set is the whole support.
-        refine: Maps the law of some rows, and their index, to costly levels, which replace `level` where they
-            are lower. Membership then needs them only in rows that have a point below `level`.
+        refine: Maps the distribution of some rows, and their index, to costly levels, which replace `level`
+            where they are lower. Membership then needs them only in rows with a point below `level`.
 
     Examples:
         >>> from torchregress.distributions import as_law
@@ -73,7 +74,7 @@ class LevelSet(Region):
             return self._intervals.sample(k)
         if self.whole.any():
             raise InputError("An unbounded region has no uniform draws. Leave out those rows.")
-        return torch.cat(self._each(lambda cloud: cloud.sample(k), k), 1)
+        return torch.cat(self._each(lambda points: points.sample(k), k), 1)
 
     def pieces(self) -> tuple[Tensor, Tensor, Tensor]:
         if self.single:
@@ -155,7 +156,7 @@ def scan(law: Law, level: Tensor) -> tuple[Tensor, Tensor]:
     starts, ends = (mark.int().argsort(dim=0, descending=True, stable=True)[:most] for mark in (first, last))
     inner = torch.cat([starts, ends])
     outer = torch.cat([starts - 1, ends + 1]).clamp(0, len(grid) - 1)
-    edges = _bisect(law, level, grid.gather(0, inner[..., None]), grid.gather(0, outer[..., None]))
+    edges = _boundary(law, level, grid.gather(0, inner[..., None]), grid.gather(0, outer[..., None]))
     low, high = (torch.as_tensor(end).to(grid) for end in (law.low, law.high))
     lower = edges[:most].where(starts[..., None] > 0, low)
     upper = edges[most:].where(ends[..., None] < len(grid) - 1, high)
@@ -166,7 +167,7 @@ def scan(law: Law, level: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _grid(law: Law) -> Tensor:
-    """Ascending points: the law's own, those halfway between them, and ever longer strides into each tail."""
+    """Ascending points: the distribution's own, their midpoints, and ever longer strides into each tail."""
     points, peaks = law.points(POINTS), law.peaks()
     points = (points if peaks is None else torch.cat([points, peaks.to(points)])).sort(0).values
     span = (points[-1] - points[0]).clamp(min=float(law.discrete))
@@ -177,15 +178,12 @@ def _grid(law: Law) -> Tensor:
     return (grid.round() if law.discrete else grid).clamp(low, high).sort(0).values
 
 
-def _bisect(law: Law, level: Tensor, inner: Tensor, outer: Tensor) -> Tensor:
+def _boundary(law: Law, level: Tensor, inner: Tensor, outer: Tensor) -> Tensor:
     """The last point inside the set, on the way from `inner` to `outer`."""
-    tolerance = 1e-6 * (outer - inner).abs().minimum(inner.abs().amax(0) + inner.amax(0) - inner.amin(0))
-    for _ in range(64):
-        middle = (inner + outer) / 2
-        middle = middle.floor() if law.discrete else middle
-        busy = (middle != inner) & (middle != outer) & (law.discrete | ((outer - inner).abs() > tolerance))
-        if not busy.any():
-            break
-        inside = (law.log_prob(middle) >= level)[..., None]
-        inner, outer = middle.where(busy & inside, inner), middle.where(busy & ~inside, outer)
-    return inner
+    width = (outer - inner).abs().minimum(inner.abs().amax(0) + inner.amax(0) - inner.amin(0))
+    tolerance = 0.0 if law.discrete else 1e-6 * width
+
+    def holds(y: Tensor) -> Tensor:
+        return (law.log_prob(y) >= level)[..., None]
+
+    return bisect(holds, inner, outer, 64, tolerance=tolerance, whole=law.discrete)[0]

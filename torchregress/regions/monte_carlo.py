@@ -24,8 +24,8 @@ def point_count(law: Law) -> int:
 class WeightedPoints:
     """Fixed points, (count, n, d), and the volume of {y : log p(y) ≥ level} that each stands for.
 
-    Half come from the law. The others come from a Gaussian as wide as the set, which reaches it where a
-    low level takes it far beyond the law's mass. Whole numbers use the law's points alone.
+    Half come from the distribution. The others come from a Gaussian as wide as the set, which reaches it
+    where a low level takes it far beyond the distribution's mass. Whole numbers use the first half alone.
     """
 
     def __init__(self, law: Law, level: Tensor) -> None:
@@ -63,7 +63,7 @@ class WeightedPoints:
 
     def spread(self, count: int) -> Tensor:
         """Points that are about evenly spread over the set, (count, n, d)."""
-        return self._resample(sampling.uniform(count, 1).to(self.weights).T.expand(len(self.rows), -1))
+        return self._resample(sampling.uniform(count, 1)[:, 0])
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The box of the outermost points found, or of the set's ellipsoid of inertia if that is wider."""
@@ -75,10 +75,10 @@ class WeightedPoints:
         return self._padded(lower, upper, self.empty[:, None])
 
     def sample(self, k: int) -> Tensor:
-        """Draws among the points, parted from them by Metropolis steps that keep the uniform law."""
+        """Draws among the points, parted from them by Metropolis steps that keep the uniform distribution."""
         if self.empty.any():
             raise InputError("An empty region has no uniform draws. Leave out those rows.")
-        y = self._resample(torch.rand(len(self.rows), k).to(self.weights))
+        y = self._resample(torch.rand(len(self.rows), k))
         pool = self.spread(128)
         for step in range(12):
             first, second = pool[torch.randint(len(pool), (2, *y.shape[:2]), device=y.device), self.rows]
@@ -126,16 +126,14 @@ class WeightedPoints:
         wide = mixture_log_prob(points.double(), 0 * mean[:, :1], mean[:, None], invert(root)[:, None])
         return points, log_p, torch.logaddexp(log_p, wide.to(log_p)) - math.log(2)
 
-    def _resample(self, uniform: Tensor) -> Tensor:
-        edges = self.weights.T.cumsum(-1).contiguous()
-        chosen = torch.searchsorted(edges, (uniform.clamp(min=1e-7) * edges[:, -1:]).contiguous())
-        return self.points[chosen.T.clamp(max=len(self.points) - 1), self.rows]
+    def _resample(self, levels: Tensor) -> Tensor:
+        return self.points[sampling.choose(self.weights.T, levels), self.rows]
 
     def _moved(self, y: Tensor, step: Tensor) -> Tensor:
         return y + (step.round() if self.law.discrete else step)
 
     def _candidates(self) -> tuple[Tensor, Tensor]:
-        """The points and the law's peaks, and which of them lie in the set."""
+        """The points and the distribution's peaks, and which of them lie in the set."""
         if (peaks := self.law.peaks()) is None:
             return self.points, self.weights > 0
         return torch.cat([self.points, peaks.to(self.points)]), torch.cat(

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchregress._utils import sampling
+from torchregress._utils.batches import chunks
 from torchregress._utils.errors import InputError
 from torchregress._utils.linalg import (
-    choose,
     invert,
     log_ball_volume,
     log_det,
@@ -93,9 +93,9 @@ class Union(Region):
         return centres[:, :width], lower[:, :width], upper[:, :width]
 
     def _split(self, points: int) -> list[tuple[slice, Self]]:
-        size, pieces = max(1, _ENTRIES // max(points * self.K * self.d, 1)), []
-        for start in range(0, max(len(self.centres), 1), size):
-            rows, part = slice(start, start + size), copy.copy(self)
+        pieces = []
+        for rows in chunks(len(self.centres), _ENTRIES // max(points * self.K * self.d, 1)):
+            part = copy.copy(self)
             vars(part).update({name: getattr(self, name)[rows] for name in self._by_row})
             pieces.append((rows, part))
         return pieces
@@ -118,7 +118,7 @@ class Union(Region):
 
     def _weighted(self, unit: Tensor) -> tuple[Tensor, Tensor]:
         """From (points, n or 1, d + 2) in the unit cube to points in the ellipsoids and their log weights."""
-        chosen = choose(self._log_volumes().softmax(-1), unit[..., 0])
+        chosen = sampling.choose(self._log_volumes().softmax(-1), unit[..., 0].T)
         direction = torch.nn.functional.normalize(torch.special.ndtri(unit[..., 2:]), dim=-1)
         z = self._place(chosen, direction * unit[..., 1:2] ** (1 / self.d))
         return z, total(self.scaler.log_slope(z)) - self._count(z).clamp(min=1).log()
