@@ -11,7 +11,7 @@ from torch.distributions import Distribution, Independent, MixtureSameFamily, No
 from torchregress._utils import sampling
 from torchregress._utils.errors import InputError
 from torchregress._utils.linalg import invert
-from torchregress.distributions.ensemble import cdf_anywhere, log_prob_anywhere, support_of
+from torchregress.distributions.ensemble import cdf_anywhere, log_prob_anywhere, log_prob_in, support_of
 from torchregress.distributions.law import Expanded, Law
 from torchregress.distributions.mixture import GaussianMixture
 
@@ -83,6 +83,11 @@ class Adapted(Law):
     def log_prob(self, value: Tensor) -> Tensor:
         log_prob = log_prob_anywhere(self.distribution, self._narrow(value))
         return log_prob.sum(-1) if len(self.distribution.batch_shape) == 2 else log_prob
+
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        if not self.exact_cdf:
+            return super().log_prob_between(lower, upper)
+        return self._widen(log_prob_in(self.distribution, self._narrow(lower), self._narrow(upper))).sum(-1)
 
     def cdf(self, value: Tensor) -> Tensor:
         return self._cdf(value) if self.exact_cdf else super().cdf(value)

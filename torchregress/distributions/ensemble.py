@@ -60,6 +60,10 @@ class Ensemble(Law):
         each = log_prob_anywhere(self.members, value.to(self.outputs).unsqueeze(-3)).sum(-1)
         return each.logsumexp(-2) - math.log(len(self.outputs))
 
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        ends = (self.broadcast(end).to(self.outputs).unsqueeze(-3) for end in (lower, upper))
+        return log_prob_in(self.members, *ends).sum(-1).logsumexp(-2) - math.log(len(self.outputs))
+
     def cdf(self, value: Tensor) -> Tensor:
         return cdf_anywhere(self.members, self.broadcast(value).to(self.outputs).unsqueeze(-3)).mean(-3)
 
@@ -133,6 +137,12 @@ def cdf_anywhere(distribution: Distribution, value: Tensor) -> Tensor:
     inside, safe = _supported(distribution, value)
     floor = getattr(_support(distribution), "lower_bound", low)
     return distribution.cdf(safe).where(inside, (value > floor).to(value))
+
+
+def log_prob_in(distribution: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
+    """log P(lower < Y ≤ upper) for scalar distributions, or the log-density where the ends are equal."""
+    mass = cdf_anywhere(distribution, upper) - cdf_anywhere(distribution, lower)
+    return mass.clamp(min=1e-30).log().where(lower < upper, log_prob_anywhere(distribution, lower))
 
 
 def _support(distribution: Distribution) -> Any:

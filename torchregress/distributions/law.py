@@ -131,7 +131,8 @@ class Law(Distribution):
 
     def expect_between(self, function: Callable[[Tensor], Tensor], lower: Tensor, upper: Tensor) -> Tensor:
         """E f(Yⱼ) 1{lowerⱼ < Yⱼ < upperⱼ}, (n, d), for ends of shape (d,)."""
-        return self.expect(lambda y: function(y).where((lower < y) & (y < upper), 0))
+        # Not through `expect`, since a subclass's quadrature needs a smooth function.
+        return self._from_points(lambda y: function(y).where((lower < y) & (y < upper), 0).mean(0))
 
     def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
         """log P(lower < Y ≤ upper), (..., n), with the density in place of each interval that is one point.
