@@ -59,12 +59,10 @@ def loss_of(method: str) -> Loss:
 
 
 def plain_loop(model: Model, batches: Batches) -> None:
-    optimizer = ADAMW(model.parameters())
+    objective, optimizer = Objective.of(model.loss), ADAMW(model.parameters())
     for batch in islice((batch for _ in range(STEPS) for batch in batches), STEPS):
         optimizer.zero_grad()
-        Objective.of(model.loss).training_loss(
-            Objective.of(model.loss).outputs(model.backbone, batch), batch
-        ).mean().backward()
+        objective.training_loss(objective.outputs(model.backbone, batch), batch).mean().backward()
         optimizer.step()
 
 

@@ -6,17 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.layers import perceptron
 from torchregress._utils.linalg import PrecisionFactor, log_det, mahalanobis, transform
 from torchregress.backbones import BatchedLinear
 from torchregress.regions.union import Union, WarpedUnion
-
-
-def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    """A network with one hidden layer whose output starts at zero."""
-    last = nn.Linear(hidden, outputs)
-    for parameter in last.parameters():
-        nn.init.zeros_(parameter)
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.SiLU(), last)
 
 
 class VolumePreservingFlow(nn.Module):
@@ -156,7 +149,7 @@ class MahalanobisFrontier(Frontier):
     ) -> None:
         super().__init__(d, VolumePreservingFlow(d, context_dim, hidden_dim, n_transforms))
         self.precision = PrecisionFactor(d, mode, rank)
-        self.net = perceptron(context_dim, hidden_dim, d + self.precision.size)
+        self.net = perceptron([context_dim, hidden_dim, d + self.precision.size], zero_output=True)
 
     def _get_params(self, context: Tensor) -> tuple[Tensor, Tensor]:
         raw = self.net(context).to(context.dtype)
@@ -188,7 +181,7 @@ class UnionFrontier(Frontier):
     ) -> None:
         super().__init__(d, VolumePreservingFlow(d, context_dim, hidden_dim, n_transforms, copies=K))
         self.K, self.precision = K, PrecisionFactor(d, mode, rank)
-        self.net = perceptron(context_dim, hidden_dim, K * (1 + d + self.precision.size))
+        self.net = perceptron([context_dim, hidden_dim, K * (1 + d + self.precision.size)], zero_output=True)
         # Components start apart and narrow, so that each claims its own rows before one spreads over all.
         self.anchors = nn.Parameter(0.5 * torch.randn(K, d))
 
@@ -214,7 +207,7 @@ class QuantileNetwork(nn.Module):
     def __init__(self, context_dim: int, hidden_dim: int = 64, start: tuple[float, ...] = (1, 2, 4)) -> None:
         super().__init__()
         self.context_dim = context_dim
-        self.net = perceptron(context_dim, hidden_dim, 3)
+        self.net = perceptron([context_dim, hidden_dim, 3], zero_output=True)
         self.start_at(start)
 
     def start_at(self, thresholds: tuple[float, ...]) -> None:

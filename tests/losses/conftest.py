@@ -1,4 +1,4 @@
-"""A linear fit through a loss's hooks, as a trainer makes it."""
+"""A linear fit through a loss's objective, as a trainer makes it."""
 
 from types import SimpleNamespace
 
@@ -9,9 +9,8 @@ from torchregress.losses import Objective
 
 
 def fit_linear(loss, batch, iterations=100):
-    slopes, intercepts = (
-        part.clone().contiguous().requires_grad_() for part in Objective.of(loss).start(batch)
-    )
+    objective = Objective.of(loss)
+    slopes, intercepts = (part.clone().contiguous().requires_grad_() for part in objective.start(batch))
 
     def network(x):
         outputs = torch.nn.functional.pad(x @ slopes, (0, len(intercepts) - slopes.shape[1])) + intercepts
@@ -20,8 +19,7 @@ def fit_linear(loss, batch, iterations=100):
     def closure():
         optimiser.zero_grad()
         value = (
-            Objective.of(loss).training_loss(Objective.of(loss).outputs(network, batch), batch)
-            * batch.get("weight", 1)
+            objective.training_loss(objective.outputs(network, batch), batch) * batch.get("weight", 1)
         ).mean()
         value.backward()
         return value.detach()
@@ -31,8 +29,8 @@ def fit_linear(loss, batch, iterations=100):
     optimiser.step(closure)
     after = closure()
     with torch.no_grad():
-        outputs = Objective.of(loss).outputs(network, batch)
-        Objective.of(loss).finish(outputs, batch)
+        outputs = objective.outputs(network, batch)
+        objective.finish(outputs, batch)
     return SimpleNamespace(
         slopes=slopes.detach(),
         intercepts=intercepts.detach(),

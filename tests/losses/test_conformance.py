@@ -1,47 +1,53 @@
-"""The laws that every loss obeys. A new loss is found by itself, and needs a row below only for arguments."""
+"""Every registered loss passes `check_loss`, and some stricter rules. A new one is found by itself."""
 
-import io
+import inspect
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 from torch.distributions import constraints
 from torch.testing import assert_close
 
 from torchregress import losses
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import registered
-from torchregress.distributions.law import Law
-from torchregress.losses import Likelihood, Loss, Objective
-from torchregress.losses.noisy_inputs import NoisyInputLoss
-from torchregress.predictions import Point
+from torchregress.losses import Loss, Objective, check_loss
+from torchregress.losses.flow import NetworkLoss
+from torchregress.losses.imbalanced import RarityLoss
+from torchregress.losses.measurement_error import NoisyInputLoss
 
-LEVELS = [0.1, 0.5, 0.9]
-ARGUMENTS = {
-    "MultiQuantileLoss": lambda d: [LEVELS],
-    "MultiExpectileLoss": lambda d: [LEVELS],
-    "QuantileCrossoverLoss": lambda d: [LEVELS],
-    "ExpectileCrossoverLoss": lambda d: [LEVELS],
-    "MixtureDensityLoss": lambda d: [2, d],
-    "AnchoredMixtureLoss": lambda d: [d],
-}
-TESTED_APART = ("sls", "flow", "contrastive", "ratio")
-CLASSES = [
+CLASSES = [cls for _, cls in sorted(registered(Loss).items()) if cls.__module__.startswith("torchregress.")]
+# Those that a plain loop can pair with any network of the right width.
+METHODS = [
     cls
-    for name, cls in sorted(registered(Loss).items())
-    if cls.__module__.startswith("torchregress.losses.")
-    and not cls.__module__.split(".")[2].startswith(TESTED_APART)
-    and cls is not Likelihood
-    and (name in losses.__all__ or not cls.__subclasses__())
+    for cls in CLASSES
+    if not issubclass(cls, NetworkLoss | losses.SLSLoss | losses.MultivariateGaussianLoss)
 ]
-METHODS = [cls for cls in CLASSES if cls is not losses.MultivariateGaussianLoss]
 every_loss = pytest.mark.parametrize("cls", CLASSES)
-every_method = pytest.mark.parametrize("cls", METHODS)
+every_method = pytest.mark.parametrize(
+    "cls", [c for c in CLASSES if c is not losses.MultivariateGaussianLoss]
+)
 
 
 def build(cls, d, **options):
-    return cls(*ARGUMENTS.get(cls.__name__, lambda d: [])(d), **options)
+    known = {
+        "d": d,
+        "n_features": d,
+        "n_components": 2,
+        "context_dim": 4,
+        "hidden_dim": 8,
+        "hidden_features": 8,
+    }
+    known |= {"quantiles": [0.1, 0.5, 0.9], "expectiles": [0.1, 0.5, 0.9]}
+    accepted = inspect.signature(cls).parameters
+    loss = cls(**{name: value for name, value in known.items() if name in accepted} | options)
+    # A new flow or frontier ignores its context, which would leave its gradients untested.
+    with torch.no_grad():
+        for parameter in loss.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return loss
 
 
 def targets(loss, log_mean):
@@ -54,82 +60,52 @@ def targets(loss, log_mean):
 def bare(cls, n=6, d=2, reduction="mean"):
     """A call that takes (y_pred, y, mask=, weights=), with a prediction and a target that suit it."""
     torch.manual_seed(0)
-    if issubclass(cls, NoisyInputLoss):
-        return cls(torch.nn.Linear(3, d), 0.3, 0.5, reduction=reduction), torch.randn(n, 3), torch.randn(n, d)
-    call = loss = build(cls, d, reduction=reduction)
-    y_pred, y = torch.randn(n, loss.n_outputs(d)), targets(loss, torch.ones(n, d))
-    if isinstance(loss, losses.LDSLoss | losses.DensityWeightedLoss):
-        Objective.of(loss).start({"x": torch.randn(n, 1), "y": y})
-    if cls is losses.SIMEXLoss:
-        y_pred = y_pred[:, :d].contiguous()
-    if cls is losses.MultivariateGaussianLoss:
-        call = lambda y_pred, y, **rest: loss(y_pred, y, torch.eye(d) + 0.5, **rest)  # noqa: E731
-    if cls is losses.PropensityWeightedLoss:
-        call = lambda y_pred, y, **rest: loss(y_pred, y, torch.full((len(y),), 0.5), **rest)  # noqa: E731
-    return call, y_pred, y
+    model = {"model": nn.Linear(3, d)} if issubclass(cls, NoisyInputLoss) else {}
+    loss = build(cls, d, reduction=reduction, **model).eval()
+    example = loss.example_call(targets(loss, torch.ones(n, d)))
+    if isinstance(loss, RarityLoss):
+        loss.fit(example.target)
+    return (lambda *pair, **rest: loss(*pair, **example.extras, **rest)), example.y_pred, example.target
 
 
-def rows(loss, n=60, d=2):
-    x = torch.randn(n, 3)
-    y = targets(loss, 1 + 0.3 * x[:, :d])
-    batch = {"x": x, "y": y, "weight": torch.rand(n) + 0.5}
-    roles = {
-        "exposure": torch.rand(n) + 0.5,
-        "propensity": torch.rand(n),
-        "x_error": 0.2 * torch.rand(n, 3),
-        "y_error": 0.2 + 0.1 * torch.rand(n, d),
-        "lower": y.masked_fill(torch.rand(n, d) < 0.1, -torch.inf),
-        "upper": y.masked_fill(torch.rand(n, d) < 0.2, torch.inf),
-    }
-    return batch | {role: roles[role] for role in loss.roles}
+def test_every_exported_loss_is_registered():
+    exported = [getattr(losses, name) for name in losses.__all__]
+    kinds = {each for each in exported if isinstance(each, type) and issubclass(each, Loss)}
+    assert kinds - set(CLASSES) == {Loss, losses.Likelihood}
 
 
 @every_loss
-@pytest.mark.parametrize(("n", "d"), [(6, 2), (1, 1), (2, 2), (3, 1), (3, 3)])
-def test_reductions_agree_and_rows_are_independent(cls, n, d):
-    call, y_pred, y = bare(cls, n, d, "none")
-    each = call(y_pred, y)
-    assert each.shape in ((n, d), (n,))
-    assert_close(bare(cls, n, d, "mean")[0](y_pred, y), each.mean())
-    assert_close(bare(cls, n, d, "sum")[0](y_pred, y), each.sum())
-    assert_close(torch.cat([call(y_pred[[i]], y[[i]]) for i in range(n)]), each)
+@pytest.mark.parametrize("d", [1, 2])
+def test_it_passes_check_loss(cls, d):
+    check_loss(build(cls, d), d, train=cls is not losses.MultivariateGaussianLoss)
+
+
+@pytest.mark.parametrize("cls", [cls for cls in CLASSES if issubclass(cls, NoisyInputLoss)])
+def test_a_loss_that_holds_its_model_passes_check_loss(cls):
+    check_loss(cls(nn.Linear(3, 2), 0.3, 0.5), 2, train=False)
+
+
+@pytest.mark.parametrize("cls", [cls for cls in CLASSES if issubclass(cls, NetworkLoss)])
+def test_a_loss_with_a_network_for_each_member_passes_check_loss(cls):
+    check_loss(build(cls, 1, members=3))
+
+
+@given(st.sampled_from(METHODS), st.lists(st.integers(0, 3), min_size=6, max_size=6).filter(any))
+def test_the_mean_is_weighted_by_any_whole_weights(cls, counts):
+    (call, y_pred, y), weights = bare(cls), torch.tensor(counts) / 7
+    rows = bare(cls, reduction="none")[0](y_pred, y).reshape(6, -1).mean(1)
+    assert_close(call(y_pred, y, weights=weights), rows @ weights / weights.sum())
 
 
 @every_loss
-def test_masked_targets_reach_neither_values_nor_gradients(cls):
-    call, y_pred, y = bare(cls)
-    keep = torch.tensor([True, False, True, True, False, True])
-    mask, y_pred = keep[:, None].expand_as(y), y_pred.requires_grad_()
-    masked, dropped = call(y_pred, y.where(mask, torch.nan), mask=mask), call(y_pred[keep], y[keep])
-    assert_close(masked, dropped)
-    assert_close(torch.autograd.grad(masked, y_pred), torch.autograd.grad(dropped, y_pred))
-    assert call(y_pred, y, mask=torch.zeros_like(mask)) == 0
-    assert not bare(cls, reduction="none")[0](y_pred, y, mask=mask)[~keep].any()
-
-
-@given(st.sampled_from(CLASSES), st.lists(st.integers(0, 3), min_size=6, max_size=6).filter(any))
-def test_whole_weights_repeat_rows(cls, counts):
-    call, y_pred, y = bare(cls)
-    repeated = torch.arange(6).repeat_interleave(torch.tensor(counts))
-    assert_close(call(y_pred, y, weights=torch.tensor(counts) / 7), call(y_pred[repeated], y[repeated]))
-
-
-@every_loss
-def test_weights_are_for_rows_even_when_as_many_as_the_targets(cls):
-    call, y_pred, y = bare(cls, n=2, d=2)
-    assert_close(call(y_pred, y, weights=torch.tensor([3.0, 0.0])), call(y_pred[:1], y[:1]))
-
-
-@every_loss
-@pytest.mark.parametrize("n", [1, 2, 3, 5])
-def test_a_flat_target_is_right_or_refused(cls, n):
+@pytest.mark.parametrize("n", [2, 5])
+def test_a_flat_target_never_broadcasts_against_a_column(cls, n):
     call, y_pred, y = bare(cls, n, 1)
-    for pair in ((y_pred, y[:, 0]), (y_pred.squeeze(1), y)):
-        try:
-            value = call(*pair)
-        except InputError:
-            continue
-        assert_close(value, call(y_pred, y))
+    if issubclass(cls, losses.MultiQuantileLoss):
+        assert_close(call(y_pred, y[:, 0]), call(y_pred, y))
+    else:
+        with pytest.raises(InputError):
+            call(y_pred, y[:, 0])
 
 
 @every_loss
@@ -166,67 +142,36 @@ def test_a_nan_output_is_not_hidden(cls):
 
 
 @every_method
-def test_gradients_match_finite_differences(cls):
-    if cls is losses.BetaNLLLoss:
-        pytest.skip("Its factor has no gradient by design.")
-    call, y_pred, y = bare(cls, n=2)
-    call = call.double() if isinstance(call, Loss) else call
-    assert torch.autograd.gradcheck(call, (y_pred.double().requires_grad_(), y.double()), fast_mode=True)
-
-
-def summary(prediction):
-    if isinstance(prediction, Law):
-        return prediction.log_prob(torch.ones(prediction.event_shape).expand(*prediction.batch_shape, -1))
-    return (prediction.value if isinstance(prediction, Point) else prediction.values) * prediction.scale
-
-
-@every_method
-@pytest.mark.parametrize("d", [1, 2])
-def test_a_method_fits_predicts_and_reloads(cls, d, fit):
-    loss = build(cls, d)
-    batch, state = rows(loss, d=d), torch.get_rng_state()
-    fitted = fit(loss, batch, iterations=3)
+def test_a_constant_target_and_feature_give_a_finite_fit_without_random_draws(cls, fit):
+    loss, x, ones = build(cls, 1), torch.randn(60, 3) * torch.tensor([1, 0, 1]), torch.ones(60, 1)
+    roles = {"propensity": ones[:, 0] / 2, "x_error": 0.2 * torch.rand(60, 3)}
+    batch = {"x": x, "y": ones} | {role: roles[role] for role in loss.roles & roles.keys()}
+    state = torch.get_rng_state()
+    outputs = fit(loss, batch, iterations=3).outputs
     assert torch.equal(state, torch.get_rng_state())
-    assert fitted.slopes.shape == (3, loss.n_locations(d))
-    assert fitted.intercepts.shape == (loss.n_outputs(d),)
-    assert fitted.gain >= 0
-
-    def members(x):
-        return fitted.network(x) + torch.tensor([0.0, 0.1])[:, None, None]
-
-    file, fresh = io.BytesIO(), build(cls, d)
-    torch.save(loss.state_dict(), file)
-    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    new = {name: batch[name] for name in ("x", "exposure", "x_error") if name in batch}
     with torch.inference_mode():
-        for hook in ("training_loss", "validation_loss"):
-            both = getattr(Objective.of(fresh), hook)(Objective.of(fresh).outputs(members, batch), batch)
-            assert both.shape == (2, 60)
-            assert_close(both[:1], getattr(Objective.of(loss), hook)(fitted.outputs, batch))
-        predicted = summary(fresh.predict(Objective.of(fresh).outputs(members, new)))
-        assert len(predicted) == 60
-        assert predicted.isfinite().all()
-        assert_close(predicted, summary(loss.predict(Objective.of(loss).outputs(members, new))))
+        prediction = loss.predict(outputs[:, :4])
+        assert (
+            (prediction.log_prob(ones[:4]) if loss.predicts == "distribution" else prediction.point())
+            .isfinite()
+            .all()
+        )
 
 
 @every_method
-def test_a_constant_target_and_feature_give_a_finite_fit(cls, fit):
-    loss = build(cls, 1)
-    batch = rows(loss, d=1)
-    batch["x"][:, 1] = 0
-    batch |= {name: torch.ones(60, 1) for name in ("y", "lower", "upper") if name in batch}
-    assert summary(loss.predict(fit(loss, batch, iterations=3).outputs)).isfinite().all()
-
-
-@pytest.mark.parametrize(
-    "cls", [cls for cls in METHODS if issubclass(cls, Likelihood) and not issubclass(cls, NoisyInputLoss)]
-)
-def test_a_likelihood_is_judged_by_its_own_law(cls):
-    """A deviance differs from it by a term in y alone."""
-    loss = build(cls, 2)
-    outputs, y = torch.randn(2, 5, loss.n_outputs(2)), targets(loss, torch.ones(5, 2))
-    gap = Objective.of(loss).validation_loss(outputs, {"y": y}) + loss.distribution(outputs).log_prob(y).sum(
-        -1
-    )
-    expected = gap[0] if isinstance(loss, losses.TweedieLoss) else torch.zeros(5)
-    assert_close(gap[1], expected, atol=1e-4, rtol=1e-4)
+def test_a_head_acts_on_the_prediction(cls):
+    loss, x = build(cls, 1), torch.randn(60, 3)
+    batch = {
+        "x": x,
+        "y": targets(loss, x[:, :1]),
+        "propensity": torch.rand(60),
+        "x_error": torch.full_like(x, 0.1),
+    }
+    objective, network = Objective.of(loss), nn.Linear(3, loss.n_outputs(1))
+    objective.start(batch)
+    with torch.inference_mode():
+        plain, moved = (
+            objective.outputs(lambda x: network(x).view(1, -1, network.out_features), batch, head)
+            for head in (None, lambda outputs: outputs + 1)
+        )
+    assert_close(moved[..., 0], plain[..., 0] + 1)

@@ -12,7 +12,7 @@ from torchregress import losses as L
 from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
 from torchregress.distributions.counts import NegativeBinomial, ZeroInflatedPoisson
 from torchregress.losses import Objective
-from torchregress.losses.trimmed import robust_start
+from torchregress.losses.robust import robust_start
 
 
 def near(actual, expected, tolerance):

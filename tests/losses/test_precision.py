@@ -7,44 +7,15 @@ from torch.testing import assert_close
 
 from tests.losses.test_conformance import CLASSES, bare
 from torchregress import losses
-from torchregress.losses import Loss, Objective
+from torchregress.losses import Objective
 from torchregress.losses.point import PointLoss
 
 
-def with_networks():
-    """The losses that own a network, each with its call, a first argument and a target."""
-    context, y, others = torch.randn(6, 4), torch.randn(6, 2), torch.randn(6, 3, 4)
-    sls = losses.SLSLoss(2, 4, hidden_dim=8)
-    flow = losses.NormalizingFlowLoss(losses.create_flow_model(2, 4))
-    contrastive = losses.ContrastiveFlowLoss(losses.create_flow_model(2, 4))
-    ratio = losses.NeuralRatioLoss(losses.build_ratio_classifier(4, 2))
-    for parameter in nn.ModuleList([sls, flow, contrastive, ratio]).parameters():
-        nn.init.normal_(parameter, std=0.1)
-    calls = {
-        sls: lambda c, y: sls(c, y, step=600),
-        flow: flow,
-        contrastive: lambda c, y: contrastive(c, y, negative_context=others),
-        ratio: lambda c, y: ratio(c, y, others),
-    }
-    return {type(loss): (call, context, y) for loss, call in calls.items()}
-
-
-WITH_NETWORKS = with_networks()
-
-
-def test_no_exported_loss_is_left_out():
-    exported = {getattr(losses, name) for name in losses.__all__} - {Loss, losses.Likelihood}
-    assert {each for each in exported if isinstance(each, type) and issubclass(each, Loss)} <= {
-        *CLASSES,
-        *WITH_NETWORKS,
-    }
-
-
-@pytest.mark.parametrize("cls", [*CLASSES, *WITH_NETWORKS])
+@pytest.mark.parametrize("cls", CLASSES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_half_precision_outputs_give_the_float32_loss(cls, dtype, autocast):
-    call, y_pred, y = WITH_NETWORKS.get(cls) or bare(cls)
+    call, y_pred, y = bare(cls)
     # No half-precision type holds these targets.
     y = y + 2049 if cls.support.is_discrete else y
     half = y_pred.to(dtype).requires_grad_()
@@ -97,14 +68,14 @@ def test_only_the_first_step_copies_from_the_host(loss, monkeypatch):
         name: torch.ones(5, width, device="meta") for name, width in (("x", 2), ("x_error", 2), ("y", 1))
     }
 
-    def step():
-        Objective.of(loss).training_loss(
-            Objective.of(loss).outputs(lambda x: network(x)[None], batch), batch
-        ).sum().backward()
+    objective = Objective.of(loss)
+
+    def value():
+        return objective.training_loss(objective.outputs(lambda x: network(x)[None], batch), batch)
 
     with torch.inference_mode():
-        Objective.of(loss).training_loss(Objective.of(loss).outputs(lambda x: network(x)[None], batch), batch)
+        value()
     for owner, name in ((torch, "tensor"), (torch, "randn"), (torch.Tensor, "new_tensor")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("A step made a tensor on the host."))
-    step()
+    value().sum().backward()
     assert network.weight.grad.shape == (3, 2)

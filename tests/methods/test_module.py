@@ -19,7 +19,7 @@ from torchregress._utils.errors import InputError
 from torchregress.backbones import MLP
 from torchregress.calibration import CQR, CTI, JointBox, SLSConformal
 from torchregress.callbacks import ConformalCalibration, VarianceCollapse
-from torchregress.losses.noisy_inputs import NoisyInputLoss
+from torchregress.losses.measurement_error import NoisyInputLoss
 from torchregress.methods import RegressionModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")

@@ -1,14 +1,20 @@
-"""Corrections for the flattening of slopes by noisy inputs, which work around any model."""
+"""Corrections for the flattening of slopes by noisy inputs: regression calibration and SIMEX."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
-
-__all__ = ["SIMEX", "RegressionCalibration"]
+from torchregress._utils.precision import constant
+from torchregress._utils.registry import register
+from torchregress.losses.base import Call
+from torchregress.losses.objective import Network
+from torchregress.losses.point import MSELoss, PointObjective
+from torchregress.predictions import Prediction, as_columns
 
 Sigma = Tensor | float | Sequence
 
@@ -37,14 +43,6 @@ def noise(sigma: Sigma, like: Tensor, square: bool = True) -> Tensor:
 def dense(covariance: Tensor) -> Tensor:
     """What `noise` returns, as matrices (..., p, p)."""
     return covariance[..., 0].diag_embed() if covariance.shape[-1] == 1 else covariance
-
-
-def table(rows: Any) -> Tensor:
-    """Inputs as a float tensor, (n, p)."""
-    rows = torch.as_tensor(rows) * 1.0
-    if rows.ndim != 2:
-        raise InputError(f"The inputs must have shape (n, p), not {tuple(rows.shape)}.")
-    return rows
 
 
 def shrunk(W: Tensor, errors: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +81,7 @@ class RegressionCalibration:
 
     def fit(self, W: Tensor) -> Self:
         """Estimate the true inputs' mean and covariance from W, (n, p)."""
-        W = table(W).double()
+        W = as_columns(torch.as_tensor(W) * 1.0).double()
         errors, p = noise(self.sigma_u, W), W.shape[1]
         total = W.T.cov().reshape(p, p)
         # The floor is set in standard units, so that it suits columns of any size.
@@ -100,7 +98,9 @@ class RegressionCalibration:
         """The mean (n, p) and covariance, (p, p) or (n, p, p), of X given W, which may bring its noise."""
         if not hasattr(self, "mean_"):
             raise RuntimeError("Call fit before transform or posterior.")
-        W = table(W)
+        W = as_columns(torch.as_tensor(W) * 1.0)
+        if W.shape[1] != len(self.mean_):
+            raise InputError(f"The inputs must have shape (n, {len(self.mean_)}), not {tuple(W.shape)}.")
         errors = noise(
             self.sigma_u if sigma_u is None else sigma_u,
             W.double(),
@@ -156,7 +156,7 @@ class SIMEX:
 
     def fit(self, X: Tensor, y: Tensor) -> Self:
         """Train the models on inputs (n, p)."""
-        X = table(X)
+        X = as_columns(torch.as_tensor(X) * 1.0)
         spectrum, basis = torch.linalg.eigh(dense(noise(self.sigma_u, X)))
         root = basis.mT * spectrum.clamp(min=0).sqrt()[..., None]
 
@@ -173,5 +173,106 @@ class SIMEX:
         """The extrapolated prediction at error-free inputs X."""
         if not hasattr(self, "models_"):
             raise RuntimeError("Call fit before predict.")
-        means = [torch.stack([model(table(X)) for model in models]).mean(0) for models in self.models_]
+        X = as_columns(torch.as_tensor(X) * 1.0)
+        means = [torch.stack([model(X) for model in models]).mean(0) for models in self.models_]
         return torch.stack(means, -1) @ means[0].new_tensor(self.weights)
+
+
+def require_errors(batch: Batch) -> Tensor:
+    """The standard deviations of a batch's inputs, (n, p)."""
+    if "x_error" not in batch:
+        raise InputError("This method needs the features' errors. Set dataset.x_error, or pass x_error=.")
+    return batch["x_error"]
+
+
+class SIMEXObjective(PointObjective):
+    """Trains the output for each λ on inputs with that much noise added.
+
+    Its outputs are blocks of d means: the extrapolated ones, those for λ = 0, and for each other λ those at
+    two opposite draws of the noise. Rows without targets need only the first block, which fills the others.
+    """
+
+    loss: "SIMEXLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        require_errors(batch)
+        return super().start(batch)
+
+    def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
+        x, count = batch["x"], len(self.loss.lambdas)
+        clean = network(x)
+        means = self._extrapolate(clean)
+        means = means if head is None else head(means)
+        if "y" not in batch:
+            return means.tile(2 * count)
+        noise = _fixed_noise(x.shape, x.dtype, x.device) * batch["x_error"]
+        blocks = [means, clean.chunk(count, -1)[0]]
+        for index, level in enumerate(self.loss.lambdas[1:], 1):
+            # Opposite draws cancel most of the simulation's own error.
+            both = network(torch.cat([x + level**0.5 * noise, x - level**0.5 * noise]))
+            blocks += both.chunk(count, -1)[index].chunk(2, -2)
+        return torch.cat(blocks, -1)
+
+    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        y = batch["y"].unsqueeze(-2)
+        errors = (outputs.unflatten(-1, (-1, y.shape[-1]))[..., 1:, :] - y).square().sum(-1)
+        return (errors[..., 0] + errors[..., 1:].sum(-1) / 2) / len(self.loss.lambdas)
+
+    def finish(self, outputs: Tensor, batch: Batch) -> None:
+        super().finish(outputs[..., : batch["y"].shape[-1]], batch)
+
+    def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
+        return self._extrapolate(slopes), self._extrapolate(intercepts)
+
+    def _extrapolate(self, outputs: Tensor) -> Tensor:
+        weights = constant(tuple(self.loss.weights), outputs)
+        return weights @ outputs.unflatten(-1, (len(weights), -1))
+
+
+@register
+class SIMEXLoss(MSELoss):
+    """Squared error, which as a method makes one network play all the models of `SIMEX`.
+
+    The network has an output for each λ, trained on inputs with λ times their own error variance added.
+    The prediction is the outputs' extrapolation to λ = -1: the mean at inputs that are taken as exact.
+
+    Args:
+        lambdas, extrapolation_order: As for `SIMEX`.
+
+    Examples:
+        >>> [round(weight) for weight in SIMEXLoss(lambdas=[1, 2]).weights]
+        [3, -3, 1]
+    """
+
+    roles = frozenset({"x_error"})
+    # The extrapolation has negative weights.
+    monotone = False
+    objective_type = SIMEXObjective
+
+    def __init__(
+        self, lambdas: Sequence[float] = (1.0, 2.0), extrapolation_order: int = 2, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction)
+        self.lambdas, self.weights = extrapolation(lambdas, extrapolation_order)
+
+    def n_outputs(self, d: int) -> int:
+        return len(self.lambdas) * d
+
+    def n_locations(self, d: int) -> int:
+        return self.n_outputs(d)
+
+    def predict(self, outputs: Tensor) -> Prediction:
+        return super().predict(outputs.chunk(2 * len(self.lambdas), -1)[0])
+
+    def example_call(self, target: Tensor) -> Call:
+        return Call(torch.randn_like(target), target)
+
+    def interpret(self, y_pred: Tensor) -> Tensor:
+        return y_pred
+
+
+@lru_cache(maxsize=4)
+def _fixed_noise(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A line search needs the same noise at every call, and shuffling still gives a row new noise."""
+    with torch.inference_mode(False):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)

@@ -1,20 +1,31 @@
 """What every loss shares: masks, weights, reductions, and the facts that it declares."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.layers import Resizable
 from torchregress._utils.precision import Conversion, full_precision, promoted, unrounded
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.losses.objective import Objective
 from torchregress.predictions import Point, Prediction, as_columns
 
 
-class Loss(nn.Module):
+@dataclass
+class Call:
+    """The arguments of `loss(y_pred, target, **extras)`, each with the rows on its first axis."""
+
+    y_pred: Tensor
+    target: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Loss(Resizable):
     """A loss for anyone's loop, called as `loss(y_pred, target, mask=None, weights=None)`.
 
     The mean is Σ w ℓ / Σ w over the entries whose mask is true. A subclass defines `pointwise`, and
@@ -36,6 +47,7 @@ class Loss(nn.Module):
         robust: Whether its fit resists outliers in the targets.
         monotone: Whether a monotone backbone makes its predictions monotone.
         mass_at_zero: Whether its distribution gives a target of exactly 0 a probability.
+        exact_gradient: Whether its gradient is that of its value. It is not if a term is detached by design.
         objective_type: The `Objective` that trains it as a method.
 
     Examples:
@@ -52,6 +64,7 @@ class Loss(nn.Module):
     robust: bool = False
     monotone: bool = True
     mass_at_zero: bool = False
+    exact_gradient: bool = True
     objective_type: type[Objective] = Objective
 
     def __init__(self, reduction: str = "mean") -> None:
@@ -136,13 +149,6 @@ class Loss(nn.Module):
         total = weights.sum()
         return values.sum() / total.where(total > 0, 1)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Fitted buffers take their shapes from data that a fresh instance has not seen.
-        for name, buffer in list(self.named_buffers(recurse=False)):
-            if (saved := state_dict.get(prefix + name)) is not None and saved.shape != buffer.shape:
-                setattr(self, name, buffer.new_empty(saved.shape))
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
     def n_outputs(self, d: int) -> int:
         """How many raw outputs a network must give for each row with `d` targets."""
         return d
@@ -162,6 +168,13 @@ class Loss(nn.Module):
         """Each member's own prediction. Override this if the loss holds weights for each member."""
         return [self.predict(member) for member in outputs.split(1)]
 
+    def example_call(self, target: Tensor) -> Call | None:
+        """Random arguments that suit targets (n, d), for `check_loss`. Override this if you change `forward`.
+
+        It is None for an instance that serves only as a method, and cannot be called.
+        """
+        return Call(torch.randn(len(target), self.n_outputs(target.shape[1])), target)
+
 
 class Likelihood(Loss):
     """The loss -log p(target), for a subclass that defines `distribution` and `n_outputs`."""
@@ -173,9 +186,9 @@ class Likelihood(Loss):
         raise NotImplementedError
 
     def pointwise(self, y_pred: Any, target: Tensor) -> Tensor:
-        law = self.distribution(y_pred)
-        same_shape(law.batch_shape, target)
-        return -law.log_prob(target)
+        distribution = self.distribution(y_pred)
+        same_shape(distribution.batch_shape, target)
+        return -distribution.log_prob(target)
 
     def predict(self, outputs: Tensor) -> Prediction:
         return Ensemble(self.distribution, outputs)
@@ -208,7 +221,7 @@ def same_shape(predicted: torch.Size, target: Tensor) -> None:
 
 
 def parts(y_pred: Tensor | Sequence[Tensor], count: int = 2) -> Sequence[Tensor]:
-    """A law's parameters, each (..., d), from a tuple of them or from one tensor (..., count · d)."""
+    """A distribution's parameters, each (..., d), from a tuple or from one tensor (..., count · d)."""
     if isinstance(y_pred, Tensor):
         if y_pred.ndim > 1 and y_pred.shape[-1] % count == 0:
             return y_pred.chunk(count, -1)

@@ -16,8 +16,6 @@ from torchregress.losses.base import Likelihood, Loss, parts, same_shape
 from torchregress.losses.objective import Objective, average, least_squares
 from torchregress.losses.quantile import QuantileLoss, QuantileObjective
 
-__all__ = ["AFTLoss", "CensoredGaussianNLLLoss", "CensoredQuantileLoss", "WeibullAFTLoss"]
-
 
 class CensoredObjective(Objective):
     """Trains on the rows' intervals. Its other steps see a finite value in each interval's place."""
@@ -122,14 +120,16 @@ class CensoredLikelihood(CensoredLoss, Likelihood):
         raise NotImplementedError
 
     def between(self, y_pred: Any, lower: Tensor, upper: Tensor) -> Tensor:
-        law = self.distribution(y_pred)
-        same_shape(law.batch_shape, lower)
-        return -censored_log_prob(law, lower, upper)
+        distribution = self.distribution(y_pred)
+        same_shape(distribution.batch_shape, lower)
+        return -censored_log_prob(distribution, lower, upper)
 
     def beyond(self, y_pred: Any, target: Tensor, censoring: Tensor) -> Tensor:
-        law = self.distribution(y_pred)
-        same_shape(law.batch_shape, target)
-        return -law.log_density(target).where(censoring == 0, law.log_tail(target, censoring > 0))
+        distribution = self.distribution(y_pred)
+        same_shape(distribution.batch_shape, target)
+        return -distribution.log_density(target).where(
+            censoring == 0, distribution.log_tail(target, censoring > 0)
+        )
 
     def n_outputs(self, d: int) -> int:
         return 2 * d

@@ -12,17 +12,16 @@ from torchregress._utils.registry import register
 from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
 from torchregress.distributions.law import Law
 from torchregress.distributions.members import for_members, one_member
-from torchregress.losses.base import Loss, same_shape
+from torchregress.losses.base import Call, Loss, same_shape
 from torchregress.losses.objective import Objective
 from torchregress.predictions import Prediction
-
-__all__ = ["NormalizingFlowLoss", "create_flow_model"]
 
 
 class NetworkLoss(Loss):
     """A loss that owns a network, of which each member has its own copy."""
 
     predicts = "distribution"
+    members: int | None
 
     def predict_members(self, outputs: Tensor) -> list[Prediction]:
         return [one_member(self, index).predict(part) for index, part in enumerate(outputs.split(1))]
@@ -39,7 +38,7 @@ class FlowObjective(Objective):
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         # The linear start is one model for all members.
-        outputs = outputs.expand(max(self.loss.members, len(outputs)), -1, -1)
+        outputs = outputs.expand(max(self.loss.members or 1, len(outputs)), -1, -1)
         members = Whitened(self.loss.flow, outputs, batch["y"].shape[-1])
         if "lower" in batch and batch["y"].shape[-1] == 1:
             return -members.log_prob_between(batch["lower"], batch["upper"])
@@ -89,10 +88,13 @@ class NormalizingFlowLoss(NetworkLoss):
             flow = for_members(
                 create_flow_model(d, context_dim, flow_type, n_transforms, hidden_features), members
             )
-        self.flow, self.context_dim, self.members = flow, context_dim, members or 1
+        self.flow, self.context_dim, self.members = flow, context_dim, members
 
     def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return -self.log_prob(y_pred, target)
+
+    def example_call(self, target: Tensor) -> Call | None:
+        return None if self.members else Call(torch.randn(len(target), self.context_dim), target)
 
     def distribution(self, context: Tensor) -> Distribution:
         """p(· | c), with batch shape (n,) and event shape (d,)."""
@@ -100,9 +102,9 @@ class NormalizingFlowLoss(NetworkLoss):
 
     def log_prob(self, context: Tensor, target: Tensor) -> Tensor:
         """log p(y | c), (n,)."""
-        law = self.distribution(context)
-        same_shape(law.batch_shape + law.event_shape, target)
-        return law.log_prob(target)
+        distribution = self.distribution(context)
+        same_shape(distribution.batch_shape + distribution.event_shape, target)
+        return distribution.log_prob(target)
 
     def sample(self, context: Tensor, n_samples: int = 1) -> Tensor:
         """Draws, (n_samples, n, d)."""
@@ -118,10 +120,10 @@ class NormalizingFlowLoss(NetworkLoss):
         return self._scalar(context).inv(noise.expand(-1, len(context), 1)).transpose(0, 1)
 
     def _scalar(self, context: Tensor) -> Transform:
-        law = self.flow(context)
-        if law.event_shape != (1,):
+        distribution = self.flow(context)
+        if distribution.event_shape != (1,):
             raise InputError("A flow has exact quantiles for one target only. For several, use `sample`.")
-        return law.transform
+        return distribution.transform
 
     def n_outputs(self, d: int) -> int:
         return Whitened.size(d) + self.context_dim

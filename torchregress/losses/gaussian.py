@@ -10,10 +10,8 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import register
 from torchregress.distributions.location import LOG_2PI, Gaussian
-from torchregress.losses.base import Likelihood, Loss, parts, same_shape
+from torchregress.losses.base import Call, Likelihood, Loss, parts, same_shape
 from torchregress.losses.objective import Objective, average, least_squares
-
-__all__ = ["BetaNLLLoss", "GaussianNLLLoss", "MultivariateGaussianLoss"]
 
 MAX_LOG_VARIANCE = 30.0
 
@@ -97,6 +95,7 @@ class BetaNLLLoss(GaussianNLLLoss):
         tensor(3.4742)
     """
 
+    exact_gradient = False
     objective_type = BetaNLLObjective
 
     def __init__(self, beta: float = 0.5, *, min_variance: float = 1e-6, reduction: str = "mean") -> None:
@@ -107,9 +106,9 @@ class BetaNLLLoss(GaussianNLLLoss):
 
     def terms(self, y_pred: Any, target: Tensor) -> tuple[Tensor, Tensor]:
         """Each entry's negative log-likelihood and its factor."""
-        law = self.distribution(y_pred)
-        same_shape(law.batch_shape, target)
-        return -law.log_prob(target), (self.beta * law.log_variance.detach()).exp()
+        distribution = self.distribution(y_pred)
+        same_shape(distribution.batch_shape, target)
+        return -distribution.log_prob(target), (self.beta * distribution.log_variance.detach()).exp()
 
     def pointwise(self, y_pred: Any, target: Tensor) -> Tensor:
         return torch.mul(*self.terms(y_pred, target))
@@ -165,6 +164,11 @@ class MultivariateGaussianLoss(Loss):
             covariance = covariance.where(mask[..., None] & mask[..., None, :], eye / (2 * math.pi))
             residuals, mask = residuals.where(mask, 0), mask.any(-1)
         return self.reduce(joint_nll(residuals, covariance), mask, weights)
+
+    def example_call(self, target: Tensor) -> Call:
+        n, d = target.shape
+        covariances = (torch.eye(d) + 0.5).expand(n, d, d)
+        return Call(torch.randn_like(target), target, {"covariance_matrices": covariances})
 
 
 def joint_nll(residuals: Tensor, covariance: Tensor) -> Tensor:

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.registry import register
-from torchregress.losses.base import common_dtype, positive, same_shape, spread
+from torchregress.losses.base import Call, common_dtype, positive, same_shape, spread
 from torchregress.losses.objective import average, least_squares
 from torchregress.losses.point import PointLoss, PointObjective
-
-__all__ = ["DensityWeightedLoss", "FocalRLoss", "LDSLoss", "PropensityWeightedLoss"]
+from torchregress.predictions import as_columns
 
 BASES: dict[str, Callable[..., Tensor]] = {
     "mse": nn.functional.mse_loss,
@@ -131,7 +130,7 @@ class DensityWeightedLoss(RarityLoss):
 
     def fit(self, train_targets: Tensor) -> None:
         """Fit the weights to targets (n,) or (n, d)."""
-        y = as_columns(train_targets)
+        y = finite_targets(train_targets)
         span = (y.amax(0) - y.amin(0)).max().item()
         step = max(self.kernel_width / 128, span / 2**16)
         kernel = sampled("gaussian", self.kernel_width / step, reach=6)
@@ -171,7 +170,7 @@ class LDSLoss(RarityLoss):
 
     def fit(self, train_targets: Tensor, n_bins: int = 100) -> None:
         """Fit the weights to targets (n,) or (n, d)."""
-        y = as_columns(train_targets)
+        y = finite_targets(train_targets)
         step = (y.amax(0) - y.amin(0)) / positive("n_bins", n_bins)
         self.tabulate(y, step, n_bins, sampled(self.kernel, self.kernel_width, reach=3))
 
@@ -278,13 +277,16 @@ class PropensityWeightedLoss(ReweightedLoss):
             factor = factor / mean.where(mean > 0, 1)
         return self.reduce(factor * self.penalty(y_pred, target), mask, weights)
 
+    def example_call(self, target: Tensor) -> Call:
+        return Call(torch.randn_like(target), target, {"propensity": torch.full_like(target, 0.5)})
 
-def as_columns(targets: Tensor) -> Tensor:
+
+def finite_targets(targets: Tensor) -> Tensor:
     """Training targets as floats, (n, d)."""
-    y = torch.as_tensor(targets).detach() * 1.0
-    if y.ndim not in (1, 2) or not y.numel() or not y.isfinite().all():
+    y = as_columns(torch.as_tensor(targets).detach() * 1.0)
+    if not y.numel() or not y.isfinite().all():
         raise InputError("Weights are fitted to finite targets of shape (n,) or (n, d). Drop missing rows.")
-    return y.reshape(len(y), -1)
+    return y
 
 
 def sampled(kernel: str, width: float, reach: float) -> Tensor:

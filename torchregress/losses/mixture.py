@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError, unknown
-from torchregress._utils.linalg import PrecisionFactor, invert, log_det, ridge, transform
+from torchregress._utils.linalg import PrecisionFactor, invert, log_det, transform
 from torchregress._utils.registry import register
+from torchregress.distributions.flow import covariance_root
 from torchregress.distributions.mixture import GaussianMixture, mixture_log_prob
 from torchregress.losses.base import Loss, same_shape
-from torchregress.losses.objective import Objective
-
-__all__ = ["AnchoredMixtureLoss", "MDNLoss", "MixtureDensityLoss"]
+from torchregress.losses.objective import Objective, least_squares
 
 Parameters = tuple[Tensor, Tensor, Tensor]
 
@@ -110,7 +109,7 @@ class MixtureDensityLoss(Loss):
         return -self.log_prob(y_pred, target)
 
     def distribution(self, y_pred: Tensor) -> GaussianMixture:
-        """The law of each row of `y_pred`, (B, outputs)."""
+        """The distribution of each row of `y_pred`, (B, outputs)."""
         return self.predict(y_pred[None])
 
     def predict(self, outputs: Tensor) -> GaussianMixture:
@@ -118,13 +117,13 @@ class MixtureDensityLoss(Loss):
 
     def predict_mean_std(self, y_pred: Tensor) -> tuple[Tensor, Tensor]:
         """The mixture's mean and standard deviation, each (B, D)."""
-        law = self.distribution(y_pred)
-        return law.mean, law.stddev
+        distribution = self.distribution(y_pred)
+        return distribution.mean, distribution.stddev
 
     def predict_interval(self, y_pred: Tensor, confidence: float = 0.95) -> tuple[Tensor, Tensor]:
         """Each target's equal-tailed interval under the mixture, uncalibrated: two (B, D)."""
-        law, tail = self.distribution(y_pred), y_pred.new_tensor((1 - confidence) / 2)
-        return law.icdf(tail), law.icdf(1 - tail)
+        distribution, tail = self.distribution(y_pred), y_pred.new_tensor((1 - confidence) / 2)
+        return distribution.icdf(tail), distribution.icdf(1 - tail)
 
     def sample(self, y_pred: Tensor, n_samples: int = 100) -> Tensor:
         """Draws, (n_samples, B, D)."""
@@ -222,12 +221,9 @@ def _pool(*parameters: Tensor) -> GaussianMixture:
 
 def whitened_residuals(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A ridge fit's slopes and intercepts, the factor that whitens its residuals, and these whitened."""
-    slopes, intercepts, _ = ridge(batch["x"], batch["y"], batch.get("weight"))
-    residuals = (batch["y"] - batch["x"] @ slopes - intercepts).double()
-    covariance = residuals.T @ residuals / len(residuals)
-    # The floor keeps a target that is an exact function of the others, or of x, within float32's reach.
-    covariance += (1e-6 * covariance.diagonal() + 1e-10).diag()
-    whitener = invert(torch.linalg.cholesky(covariance))
+    slopes, intercepts, residuals = least_squares(batch, batch["y"])
+    residuals = residuals.double()
+    whitener = invert(covariance_root(residuals))
     return slopes, intercepts, whitener.to(slopes), (residuals @ whitener.T).to(slopes)
 
 

@@ -13,8 +13,6 @@ from torchregress.losses.base import Loss, common_dtype, same_shape
 from torchregress.losses.objective import Objective
 from torchregress.predictions import Point, Prediction
 
-__all__ = ["MAELoss", "MSELoss", "as_loss"]
-
 
 class PointObjective(Objective):
     """Measures each target's typical error, about the mean of the levels if there are several."""

@@ -14,15 +14,6 @@ from torchregress.losses.objective import Objective, least_squares
 from torchregress.losses.point import PointLoss, PointObjective
 from torchregress.predictions import Prediction, Quantiles
 
-__all__ = [
-    "ExpectileCrossoverLoss",
-    "ExpectileLoss",
-    "MultiExpectileLoss",
-    "MultiQuantileLoss",
-    "QuantileCrossoverLoss",
-    "QuantileLoss",
-]
-
 
 def pinball(residuals: Tensor, level: Tensor | float) -> Tensor:
     """max(q r, (q - 1) r)."""

@@ -16,13 +16,10 @@ from torchregress.frontiers import (
     MahalanobisFrontier,
     QuantileNetwork,
     UnionFrontier,
-    VolumePreservingFlow,
 )
 from torchregress.losses.base import Loss, same_shape
 from torchregress.regions.delivered import on_device
 from torchregress.regions.union import Union
-
-__all__ = ["MahalanobisFrontier", "QuantileNetwork", "SLSLoss", "UnionFrontier", "VolumePreservingFlow"]
 
 
 @register
@@ -63,6 +60,7 @@ class SLSLoss(Loss):
 
     predicts = "region"
     monotone = False
+    exact_gradient = False
     step: Tensor
 
     def __init__(
@@ -116,9 +114,9 @@ class SLSLoss(Loss):
         step: int | None = None,
     ) -> Tensor:
         """With `step` this is a pure function. Without it a saved counter advances in training mode."""
-        if mask is not None:
-            mask = mask.all(-1) if mask.ndim == target.ndim else mask
-            target = target.where(mask.unsqueeze(-1), 0)
+        target = self.admit(target, mask)
+        if mask is not None and mask.shape == target.shape:
+            mask = mask.all(-1)
         return self.reduce(self.pointwise(y_pred, target, step), mask, weights)
 
     def pointwise(self, y_pred: Tensor, target: Tensor, step: int | None = None) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch
+from torchregress._utils.layers import perceptron
 from torchregress._utils.linalg import chi2_quantile, invert, log_det, mahalanobis, transform
 from torchregress.distributions.mixture import GaussianMixture
 from torchregress.distributions.scaling import TargetScaler
-from torchregress.frontiers import Components, Frontier, QuantileNetwork, VolumePreservingFlow, perceptron
+from torchregress.frontiers import Components, Frontier, QuantileNetwork, VolumePreservingFlow
 from torchregress.losses.objective import Objective
 from torchregress.losses.sls import SLSLoss
 
@@ -36,16 +37,17 @@ def equal_density_radii(log_weights: Tensor, log_peaks: Tensor, d: int, coverage
     return heights + high
 
 
-def merge_members(law: GaussianMixture, K: int) -> GaussianMixture:
+def merge_members(distribution: GaussianMixture, K: int) -> GaussianMixture:
     """Replace the members' versions of each of K components by one Gaussian with their mean and covariance.
 
     The members start from the same components, so these correspond. A union of all the versions would be
     larger, since it would take in whatever any one member believes.
     """
-    if law.centres.shape[1] == K:
-        return law
+    if distribution.centres.shape[1] == K:
+        return distribution
     log_weights, centres, roots = (
-        part.unflatten(1, (-1, K)) for part in (law.log_weights, law.centres, law.roots)
+        part.unflatten(1, (-1, K))
+        for part in (distribution.log_weights, distribution.centres, distribution.roots)
     )
     shares = log_weights.softmax(1).unsqueeze(-1)
     mean = (shares * centres).sum(1)
@@ -71,7 +73,7 @@ class AnchoredFrontier(Frontier):
         self.K = K
         self.scaler = scaler
         self.sizes = [d, d * d, d * d, d * _CLUES, 1]
-        self.net = perceptron(_CLUES, 16, 2)
+        self.net = perceptron([_CLUES, 16, 2], zero_output=True)
         self.offsets = nn.Parameter(torch.zeros(K, d, 2))
 
     def components(self, context: Tensor) -> Components:
@@ -117,9 +119,9 @@ class WindowLoss(SLSLoss):
         K: The number of components of each member.
 
     Examples:
-        >>> law = GaussianMixture(torch.zeros(1, 1), torch.zeros(1, 1, 2), torch.eye(2)[None, None])
+        >>> distribution = GaussianMixture(torch.zeros(1, 1), torch.zeros(1, 1, 2), torch.eye(2)[None, None])
         >>> loss = WindowLoss(d=2, K=1, tau=0.9, scaler=TargetScaler(2))
-        >>> round(loss.region(loss.context(law)).log_volume().exp().item(), 1)  # π χ²₂(0.9)
+        >>> round(loss.region(loss.context(distribution)).log_volume().exp().item(), 1)  # π χ²₂(0.9)
         14.5
     """
 
@@ -133,11 +135,11 @@ class WindowLoss(SLSLoss):
         thresholds.start_at(self.initial_thresholds())
         self.squared_radius = chi2_quantile(d, tau)
 
-    def context(self, law: GaussianMixture) -> Tensor:
-        """Lists each row's ellipsoids, scaled so that the law puts about τ of its mass at G ≤ χ²_d(τ)."""
-        pooled = self._tilted(law)
+    def context(self, distribution: GaussianMixture) -> Tensor:
+        """Lists each row's ellipsoids, scaled so that about τ of the mixture's mass has G ≤ χ²_d(τ)."""
+        pooled = self._tilted(distribution)
         merged = merge_members(pooled, self.frontier.K)
-        log_weights = law.log_weights.unflatten(1, (-1, self.frontier.K)).logsumexp(1)
+        log_weights = distribution.log_weights.unflatten(1, (-1, self.frontier.K)).logsumexp(1)
         log_peaks = merged.log_weights + log_det(merged.factors)
         squared = equal_density_radii(log_weights, log_peaks, self.d, self.tau).unsqueeze(-1)
         # A component below the level everywhere becomes a speck inside the densest one.
@@ -158,7 +160,7 @@ class WindowLoss(SLSLoss):
         shapes = merged.factors / size.unsqueeze(-1), merged.roots * size.unsqueeze(-1)
         listed = torch.cat([centres, *(part.flatten(-2) for part in (*shapes, clues)), alive.to(centres)], -1)
         overlap = ((weight * part).sum(1).mean(-1, keepdim=True) for part in (least, ahead + behind))
-        return torch.cat([listed.flatten(1), law.stddev.log(), *overlap], -1)
+        return torch.cat([listed.flatten(1), distribution.stddev.log(), *overlap], -1)
 
     def window_objective(self, scores: Tensor, parts: Components, since: Tensor) -> Tensor:
         """A stand-in with the gradient of the union's true volume at each row's score, up to a factor.
@@ -181,13 +183,23 @@ class WindowLoss(SLSLoss):
     def warmup_objective(self, distances: Tensor, parts: Components) -> Tensor:
         return distances.new_zeros(())
 
-    def _tilted(self, law: GaussianMixture) -> GaussianMixture:
+    def _tilted(self, distribution: GaussianMixture) -> GaussianMixture:
         """The shape of the density in the user's units, to first order in the log slope."""
         scaler = self.frontier.scaler
         if scaler.affine:
-            return law
-        ahead, behind = (scaler.log_slope(law.centres + sign * law.scales) for sign in (1, -1))
-        tilt = transform(law.roots.mT, ((ahead - behind) / (2 * law.scales)).to(law.centres))
+            return distribution
+        ahead, behind = (
+            scaler.log_slope(distribution.centres + sign * distribution.scales) for sign in (1, -1)
+        )
+        tilt = transform(
+            distribution.roots.mT, ((ahead - behind) / (2 * distribution.scales)).to(distribution.centres)
+        )
         tilt = tilt / tilt.norm(dim=-1, keepdim=True).clamp(min=1)
-        logits = law.log_weights - scaler.log_slope(law.centres).sum(-1).to(tilt) + tilt.square().sum(-1) / 2
-        return GaussianMixture(logits, law.centres - transform(law.roots, tilt), law.factors)
+        logits = (
+            distribution.log_weights
+            - scaler.log_slope(distribution.centres).sum(-1).to(tilt)
+            + tilt.square().sum(-1) / 2
+        )
+        return GaussianMixture(
+            logits, distribution.centres - transform(distribution.roots, tilt), distribution.factors
+        )

@@ -12,12 +12,10 @@ from torchregress._utils.precision import HALF, promoted
 from torchregress._utils.registry import register
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.distributions.location import Gaussian
-from torchregress.losses.attenuation import RegressionCalibration, Sigma, dense, noise
-from torchregress.losses.base import Likelihood, positive, same_shape
+from torchregress.losses.attenuation import RegressionCalibration, Sigma, dense, noise, require_errors, shrunk
+from torchregress.losses.base import Call, Likelihood, positive, same_shape
 from torchregress.losses.gaussian import MAX_LOG_VARIANCE, joint_nll
 from torchregress.losses.objective import Network, Objective, average, least_squares
-
-__all__ = ["FunctionalEIVLoss", "OrthogonalDistanceRegressionLoss", "StructuralEIVLoss"]
 
 
 def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor, Tensor]:
@@ -36,13 +34,6 @@ def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor,
             for pick in torch.eye(d, outputs.shape[-1], dtype=outputs.dtype, device=outputs.device)
         ]
     return outputs if tracked else outputs.detach(), torch.stack(rows, -2)
-
-
-def require_errors(batch: Batch) -> Tensor:
-    """The standard deviations of a batch's inputs, (n, p)."""
-    if "x_error" not in batch:
-        raise InputError("This method needs the features' errors. Set dataset.x_error, or pass x_error=.")
-    return batch["x_error"]
 
 
 def times(covariance: Tensor, matrix: Tensor) -> Tensor:
@@ -189,6 +180,14 @@ class NoisyInputLoss(Likelihood):
             for given, own, like in ((sigma_x, self.sigma_x, x), (sigma_y, self.sigma_y, y))
         ]
         return self.reduce(self.rows(checked, x, y, *covariances), mask, weights)
+
+    def example_call(self, target: Tensor) -> Call | None:
+        if self.model is None:
+            return None
+        # A function does not say how many inputs it takes, but a network's first layer does.
+        p = next((weight.shape[1] for weight in self.parameters() if weight.ndim == 2), target.shape[1])
+        x = torch.randn(len(target), p)
+        return Call(x, target, {"sigma_x": torch.full_like(x, 0.3), "sigma_y": torch.full_like(target, 0.5)})
 
     def interpret(self, x: Tensor) -> Any:
         """Each target's N(f(x), J Σx Jᵀ + Σy), under the loss's own sigmas."""
@@ -398,3 +397,45 @@ def deviations(covariance: Tensor) -> Tensor:
     return (
         covariance if covariance.shape[-1] == 1 else covariance.diagonal(dim1=-2, dim2=-1)[..., None]
     ).sqrt()
+
+
+class RegressionCalibrationObjective(NoisyInputObjective):
+    """Fits a Gaussian to the true inputs, and runs the network at their conditional means."""
+
+    loss: "RegressionCalibrationLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, variance = batch["x"], average(require_errors(batch).square(), batch)
+        fitted = RegressionCalibration(variance.sqrt()).fit(x)
+        self.loss.x_mean, self.loss.x_covariance = fitted.mean_.to(x), fitted.covariance_.to(x)
+        return super().start(batch)
+
+    def inputs(self, network: Network, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:
+        copies, d, x_noise, y_noise = super().inputs(network, batch)
+        x, covariance = shrunk(batch["x"], x_noise, self.loss.x_mean, self.loss.x_covariance)
+        return x.expand_as(copies), d, covariance, y_noise
+
+
+@register
+class RegressionCalibrationLoss(FunctionalEIVLoss):
+    """`FunctionalEIVLoss` at E[X | W] and Cov[X | W], where W are the noisy inputs and X the true ones.
+
+    As a method it fits a Gaussian to X, so f is the relation to the true inputs, while a noisy row still
+    gets the prediction that suits it. Called directly, its `x` and `sigma_x` are the results of
+    `RegressionCalibration.posterior`.
+
+    Examples:
+        >>> W, loss = torch.randn(5, 1), RegressionCalibrationLoss(lambda x: 2 * x)
+        >>> x, covariance = RegressionCalibration(0.1).fit(W).posterior(W)
+        >>> loss(x, 2 * W, sigma_x=covariance[None], sigma_y=1.0).shape
+        torch.Size([])
+    """
+
+    objective_type = RegressionCalibrationObjective
+    x_mean: Tensor
+    x_covariance: Tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in ("x_mean", "x_covariance"):
+            self.register_buffer(name, torch.zeros(0))
