@@ -2,7 +2,7 @@
 
 import inspect
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 
@@ -87,7 +87,7 @@ def _failures(loss: Loss, d: int, train: bool) -> list[str]:
     return failures + _run(steps, loss, d)
 
 
-def _run(checks: list[Callable[[Loss, int], None]], loss: Loss, d: int) -> list[str]:
+def _run(checks: Sequence[Callable[[Loss, int], None]], loss: Loss, d: int) -> list[str]:
     """A message for each check that fails. A check's docstring says what it expects, and the remedy."""
     failures = []
     for check in checks:
@@ -308,7 +308,7 @@ def _row_losses(loss: Loss, outputs: Tensor, batch: Batch) -> Tensor:
 
 def _predicted(loss: Loss, network: Network, batch: Batch) -> Tensor:
     """Numbers that pin down the prediction for some rows, whose targets the loss does not see."""
-    inputs = {name: batch[name][:4] for name in ("x", "exposure", "x_error") if name in batch}
+    inputs: Batch = {name: batch[name][:4] for name in ("x", "exposure", "x_error") if name in batch}
     with torch.no_grad():
         prediction = loss.predict(_outputs(loss, network, inputs))
         if isinstance(prediction, Law):
@@ -357,7 +357,8 @@ def _training(loss: Loss, d: int) -> None:
     batch, objective = _batch(loss, d), Objective.of(loss)
     network = _started(loss, batch, shift=0.3)
     weights = [each.requires_grad_() for each in network.keywords.values()]
-    optimizer = torch.optim.Adam([{"params": weights, "lr": 0.02}, {"params": list(loss.parameters())}])
+    optimizer = torch.optim.Adam(weights, lr=0.02)
+    optimizer.add_param_group({"params": list(loss.parameters()), "lr": 0.001})
     before = _row_losses(loss, _outputs(loss, network, batch), batch)
     _require(before.isfinite().all(), "The losses are not finite at the start.")
     for _ in range(TRAINING_STEPS):
