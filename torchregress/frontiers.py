@@ -70,7 +70,7 @@ class VolumePreservingFlow(nn.Module):
 
 
 class Components(NamedTuple):
-    """K ellipsoids in each row: log shares log pₖ (..., K), centres (..., K, d), factors (..., K, d, d)."""
+    """K ellipsoids in each row: log weights log pₖ (..., K), centres (..., K, d), factors (..., K, d, d)."""
 
     log_shares: Tensor
     centres: Tensor

@@ -24,7 +24,7 @@ from torchregress.regions.union import Union
 
 @register
 class SLSLoss(Loss):
-    """Learns the smallest region {y : G(y | x) ≤ t(x)} that holds a share τ of the targets at each x.
+    """Learns the smallest region {y : G(y | x) ≤ t(x)} that holds a proportion τ of the targets at x.
 
     The call is `loss(context, target)`, with a context (B, context_dim) from any network and targets
     (B, d). The loss owns the frontier G and the network for t, so its parameters go in the optimiser.
@@ -130,9 +130,9 @@ class SLSLoss(Loss):
         scores = self.frontier.scores(distances, parts)
 
         levels = self._levels(since)
-        gaps = scores.detach().amin(-1, keepdim=True).add(1e-12).log() - self.quantile_net(y_pred).log()
-        pinball = torch.maximum(levels * gaps, (levels - 1) * gaps).sum(-1)
-        in_window = (gaps[..., 0] >= 0) & (gaps[..., 2] <= 0)
+        excess = scores.detach().amin(-1, keepdim=True).add(1e-12).log() - self.quantile_net(y_pred).log()
+        pinball = torch.maximum(levels * excess, (levels - 1) * excess).sum(-1)
+        in_window = (excess[..., 0] >= 0) & (excess[..., 2] <= 0)
 
         window = self.window_objective(scores, parts, since) * in_window / (levels[2] - levels[0])
         return pinball + torch.where(since > 0, window, self.warmup_objective(distances, parts))
