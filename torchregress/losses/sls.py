@@ -4,7 +4,7 @@ import math
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.linalg import chi2_quantile, log_det
@@ -43,7 +43,7 @@ class SLSLoss(Loss):
         error_init, error_min, k, t0: s steps after warm-up,
             e = error_min + (error_init - error_min) sigmoid(k (t0 - s)).
         frontier: A frontier of your own, in place of the one that `K` and `mode` describe.
-        quantile_net: A network of your own from contexts to three ascending thresholds, as `QuantileNetwork`.
+        quantile_net: A `QuantileNetwork` of your own for the thresholds, in place of the default one.
 
     References:
         Braun, Jordan and Bach (2026), Super-Level-Set Regression: Conditional Quantiles via Volume
@@ -81,7 +81,7 @@ class SLSLoss(Loss):
         frontier: Frontier | None = None,
         reduction: str = "mean",
         *,
-        quantile_net: nn.Module | None = None,
+        quantile_net: QuantileNetwork | None = None,
     ) -> None:
         super().__init__(reduction)
         if not 0 < tau < 1:
