@@ -167,6 +167,7 @@ def _in_units(prediction: Point | Quantiles, centre: Tensor, scaler: TargetScale
 
 
 def in_units(prediction: Prediction, scaler: TargetScaler) -> Prediction:
+    """`prediction.transformed(scaler)`."""
     return prediction.transformed(scaler)
 
 

@@ -19,8 +19,7 @@ from torchregress.calibration import (
     UnboundedWarning,
 )
 from torchregress.distributions import Ensemble, GaussianMixture, as_law
-from torchregress.distributions.amounts import Tweedie
-from torchregress.distributions.counts import Poisson
+from torchregress.distributions.family import Poisson, Tweedie
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import Point, Quantiles, in_units
 

@@ -10,15 +10,20 @@ from torch import distributions as D
 from torchregress._utils.registry import registered
 from torchregress.calibration import CTI, Calibrator, SLSConformal, SplitConformal, check_calibrator
 from torchregress.distributions import Ensemble, GaussianMixture, Law, Scalar, as_law, check_distribution
-from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
-from torchregress.distributions.counts import NegativeBinomial, Poisson, ZeroInflatedPoisson
+from torchregress.distributions.family import (
+    Gamma,
+    InverseGaussian,
+    NegativeBinomial,
+    Poisson,
+    Tweedie,
+    ZeroInflatedPoisson,
+)
 from torchregress.distributions.flow import FlowLaw, create_flow_model
-from torchregress.distributions.location import Gaussian, SmallestExtreme, StudentT
+from torchregress.distributions.location import Gaussian, LogNormal, SmallestExtreme, StudentT, Weibull
 from torchregress.distributions.mixed import Dequantised, WithPointMasses
 from torchregress.distributions.point_masses import PointMasses
 from torchregress.distributions.ratio import RatioLaw, Reference
 from torchregress.distributions.scaling import TargetScaler
-from torchregress.distributions.survival import LogNormal, Weibull
 from torchregress.distributions.wrappers import Deferred, Relevelled, Stretched, Transformed
 from torchregress.losses import SLSLoss
 from torchregress.regions import Box

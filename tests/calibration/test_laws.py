@@ -10,8 +10,7 @@ from torch import distributions as D
 
 from torchregress._utils.errors import InputError
 from torchregress.distributions import Ensemble, GaussianMixture, Law, Scalar, as_law
-from torchregress.distributions.amounts import InverseGaussian, Tweedie
-from torchregress.distributions.counts import Poisson, ZeroInflatedPoisson
+from torchregress.distributions.family import InverseGaussian, Poisson, Tweedie, ZeroInflatedPoisson
 from torchregress.distributions.mixture import mixture_log_prob
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import Quantiles, in_units

@@ -6,7 +6,7 @@ from torch.distributions import Normal
 from torchregress._utils.errors import InputError
 from torchregress.calibration import PITRecalibration, VarianceScaling
 from torchregress.distributions import Ensemble
-from torchregress.distributions.counts import NegativeBinomial, Poisson
+from torchregress.distributions.family import NegativeBinomial, Poisson
 
 
 def test_variance_scaling_recovers_each_targets_scale():

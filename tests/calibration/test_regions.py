@@ -8,7 +8,7 @@ from torch.distributions import Exponential, MultivariateNormal, Normal
 from torchregress._utils.errors import InputError
 from torchregress._utils.linalg import log_ball_volume
 from torchregress.distributions import Ensemble, GaussianMixture, as_law
-from torchregress.distributions.counts import Poisson
+from torchregress.distributions.family import Poisson
 from torchregress.regions import Box, LevelSet
 
 

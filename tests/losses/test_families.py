@@ -8,10 +8,22 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
 
-from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
-from torchregress.distributions.counts import NegativeBinomial, Poisson, ZeroInflatedPoisson
-from torchregress.distributions.location import Gaussian, SmallestExtreme, StudentT
-from torchregress.distributions.survival import LogNormal, Weibull, censored_log_prob
+from torchregress.distributions.family import (
+    Gamma,
+    InverseGaussian,
+    NegativeBinomial,
+    Poisson,
+    Tweedie,
+    ZeroInflatedPoisson,
+)
+from torchregress.distributions.location import (
+    Gaussian,
+    LogNormal,
+    SmallestExtreme,
+    StudentT,
+    Weibull,
+    censored_log_prob,
+)
 
 
 def t(value):

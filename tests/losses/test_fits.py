@@ -9,8 +9,13 @@ from sklearn.linear_model import PoissonRegressor
 from torch.testing import assert_close
 
 from torchregress import losses as L
-from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
-from torchregress.distributions.counts import NegativeBinomial, ZeroInflatedPoisson
+from torchregress.distributions.family import (
+    Gamma,
+    InverseGaussian,
+    NegativeBinomial,
+    Tweedie,
+    ZeroInflatedPoisson,
+)
 from torchregress.losses import Objective
 from torchregress.losses.robust import robust_start
 

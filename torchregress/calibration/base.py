@@ -15,7 +15,7 @@ from torchregress._utils.precision import full_precision, on_any_device, origin,
 from torchregress.calibration import inputs
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.regions.base import Region
-from torchregress.regions.delivered import on_device
+from torchregress.regions.wrappers import on_device
 
 
 @on_any_device

@@ -13,8 +13,7 @@ from torchregress._utils import sampling
 from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.linalg import ridge
 from torchregress.distributions.law import Law
-from torchregress.distributions.location import Gaussian
-from torchregress.distributions.survival import censored_log_prob
+from torchregress.distributions.location import Gaussian, censored_log_prob
 
 FLOW_TYPES = ("nsf", "coupling", "maf", "realnvp")
 BINS = 8

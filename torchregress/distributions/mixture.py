@@ -21,8 +21,7 @@ from torchregress._utils.linalg import (
 from torchregress._utils.precision import constant
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.distributions.law import INTERVAL_POINTS, Law, gauss_hermite, gauss_legendre
-from torchregress.distributions.location import Gaussian
-from torchregress.distributions.survival import censored_log_prob
+from torchregress.distributions.location import Gaussian, censored_log_prob
 
 
 def mixture_log_prob(y: Tensor, log_weights: Tensor, centres: Tensor, factors: Tensor) -> Tensor:

@@ -10,8 +10,7 @@ from torch.distributions import constraints
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import register
-from torchregress.distributions.location import Gaussian, Tailed
-from torchregress.distributions.survival import LogNormal, Weibull, censored_log_prob
+from torchregress.distributions.location import Gaussian, LogNormal, Tailed, Weibull, censored_log_prob
 from torchregress.losses.base import Likelihood, Loss, parts, same_shape
 from torchregress.losses.objective import Objective, average, least_squares
 from torchregress.losses.quantile import QuantileLoss, QuantileObjective

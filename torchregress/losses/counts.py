@@ -11,9 +11,18 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import delivered, has_float64, origin, portable, portable_module
 from torchregress._utils.registry import register
-from torchregress.distributions.amounts import Gamma, InverseGaussian, Tweedie
-from torchregress.distributions.counts import Count, NegativeBinomial, Poisson, ZeroInflatedPoisson
-from torchregress.distributions.family import LOG_LIMIT, Family, clip
+from torchregress.distributions.family import (
+    LOG_LIMIT,
+    Count,
+    Family,
+    Gamma,
+    InverseGaussian,
+    NegativeBinomial,
+    Poisson,
+    Tweedie,
+    ZeroInflatedPoisson,
+    clip,
+)
 from torchregress.losses.base import Likelihood, common_dtype, parts, same_shape, spread
 from torchregress.losses.objective import Network, Objective, average, least_squares
 

@@ -8,10 +8,10 @@ from torch.distributions import Distribution, Transform
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
+from torchregress._utils.layers import for_members, one_member
 from torchregress._utils.registry import register
 from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
 from torchregress.distributions.law import Law
-from torchregress.distributions.members import for_members, one_member
 from torchregress.losses.base import Call, Loss, same_shape
 from torchregress.losses.objective import Objective
 from torchregress.predictions import Prediction

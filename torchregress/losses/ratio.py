@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError, unknown
-from torchregress._utils.layers import perceptron
+from torchregress._utils.layers import MemberLinear, for_members, perceptron
 from torchregress._utils.linalg import ridge
 from torchregress._utils.registry import register
 from torchregress.distributions.flow import Whitened, Whitening
 from torchregress.distributions.law import Law
-from torchregress.distributions.members import MemberLinear, for_members
 from torchregress.distributions.ratio import RatioLaw, Reference
 from torchregress.losses.base import Call, same_shape
 from torchregress.losses.flow import NetworkLoss, NormalizingFlowLoss

@@ -18,8 +18,8 @@ from torchregress.frontiers import (
     UnionFrontier,
 )
 from torchregress.losses.base import Loss, same_shape
-from torchregress.regions.delivered import on_device
 from torchregress.regions.union import Union
+from torchregress.regions.wrappers import on_device
 
 
 @register

@@ -14,8 +14,7 @@ from torchregress._utils.errors import InputError
 from torchregress._utils.precision import on_any_device
 from torchregress.distributions import Ensemble, Transformed
 from torchregress.distributions.adapter import Scalar
-from torchregress.distributions.location import Gaussian, Tailed
-from torchregress.distributions.survival import censored_log_prob
+from torchregress.distributions.location import Gaussian, Tailed, censored_log_prob
 from torchregress.metrics.calibration import cdf_up_to
 from torchregress.metrics.inputs import (
     Forecast,

@@ -1,10 +1,11 @@
-"""Regions shown in the user's units: with the ends of a declared range, and with point masses."""
+"""Regions made from another: with a declared range, with point masses, or on a device without float64."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchregress._utils.precision import delivered, portable
 from torchregress.distributions.point_masses import PointMasses, at, before
 from torchregress.distributions.scaling import Range
 from torchregress.regions.base import Region, as_points
@@ -111,3 +112,32 @@ class Collapsed(Region):
         cells = self.masses.cells
         following = (j + 1).clamp(max=cells.values.shape[1] - 1)
         return at(cells.lower, following) > at(cells.upper, j)
+
+
+def on_device(region: Region, device: torch.device | None) -> Region:
+    """A region that was made on the CPU, answering on `device` in float32. With None, the region itself."""
+    if device is None or isinstance(region, Box):
+        return delivered(region, device)
+    return Delivered(region, device)
+
+
+class Delivered(Region):
+    """A region that computes on the CPU, and takes and returns tensors on another device."""
+
+    def __init__(self, region: Region, device: torch.device) -> None:
+        self.region, self.device = region, device
+
+    def contains(self, y: Any) -> Tensor:
+        return delivered(self.region.contains(portable(y)), self.device)
+
+    def log_volume(self) -> Tensor:
+        return delivered(self.region.log_volume(), self.device)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return delivered(self.region.bounds(), self.device)
+
+    def sample(self, k: int) -> Tensor:
+        return delivered(self.region.sample(k), self.device)
+
+    def pieces(self) -> tuple[Tensor, Tensor, Tensor]:
+        return delivered(self.region.pieces(), self.device)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress.distributions import Law
-from torchregress.distributions.location import Gaussian
-from torchregress.distributions.survival import censored_log_prob
+from torchregress.distributions.location import Gaussian, censored_log_prob
 from torchregress.losses import Objective
 from torchregress.model import Model
 from torchregress.tables import Rows
