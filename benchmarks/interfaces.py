@@ -30,9 +30,9 @@ from torchregress.cli import main
 from torchregress.data import Batches
 from torchregress.losses import Loss, Objective
 from torchregress.methods import RegressionModule
+from torchregress.methods.config import choices, compose
 from torchregress.methods.module import ADAMW
 from torchregress.model import Model, build_loss
-from torchregress.model.config import choices, compose
 from torchregress.tables import Rows
 
 FEATURES, BATCH, STEPS, PATIENCE = 8, 128, 100, 1.0

@@ -26,7 +26,7 @@ from benchmarks.peers import COVERAGE, Array, Ellipsoid, MapieBox, Ours, install
 from benchmarks.timing import timed
 from torchregress._utils.registry import registered
 from torchregress.data.synthetic import SyntheticData
-from torchregress.model.config import compose
+from torchregress.methods.config import compose
 
 DESIGNS = ("gaussian", "nongaussian", "bimodal", "varying")
 TABLES = ("bias", "house", "casp", "taxi")

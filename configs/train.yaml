@@ -19,8 +19,9 @@ resume: null  # the folder of an interrupted run
 objective: null  # the key of metrics.json that a sweeper optimises: log_volume, or nll with censoring
 
 method:
-  members: 4
+  members: null  # by default 4, or 1 with a backbone of your own
   bend: false  # whether a heavily skewed target may be modelled on a log-like scale
+  point_masses: false  # whether a value that many rows share gets a probability of its own
 
 calibration:
   mondrian: false  # one threshold for each value of dataset.group
@@ -32,8 +33,10 @@ trainer:
   threads: 1  # on networks this small, more threads cost more than they give
   max_epochs: null  # by default chosen from the number of rows
   batch_size: null  # likewise
-  learning_rate: 0.01
-  weight_decay: 0.8  # summed over the run's steps
+  learning_rate: null  # by default 0.01, or 0.003 with a backbone of your own
+  weight_decay: null  # summed over the run's steps: by default 0.8, or 0 with a backbone of your own
+  optimizer: null  # by default SOAP, or AdamW with a backbone of your own; or {_target_: a class, and its arguments}
+  scheduler: one_cycle  # or null, or {_target_: a class, and its arguments}
   validation_fraction: 0.1
   folds: 4  # members validate on different rows, so that the ensemble trains on all of them
   test_fraction: 0.2

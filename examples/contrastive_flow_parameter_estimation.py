@@ -10,7 +10,7 @@ import pandas as pd
 from torchregress._utils.files import atomic
 from torchregress.cli.suites import contrastive_compare as suite
 from torchregress.data.synthetic.pseudo_experiments import PARAMETERS
-from torchregress.model.config import Spec, compose
+from torchregress.methods.config import Spec, compose
 from torchregress.report.posteriors import plot_scan
 
 

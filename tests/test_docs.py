@@ -15,7 +15,7 @@ from hydra import compose, initialize_config_dir
 
 from examples import two_modes
 from torchregress.cli import main
-from torchregress.model.config import CONFIGS
+from torchregress.methods.config import CONFIGS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

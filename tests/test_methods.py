@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import torch
 from torch.distributions import constraints
+from torchregress.model.parts import has_law
 
 from torchregress._utils.errors import InputError
 from torchregress.distributions import Law
 from torchregress.losses import Loss
 from torchregress.methods import fit
+from torchregress.methods.config import choices, compose
 from torchregress.metrics import coverage_range
 from torchregress.model import build_loss
-from torchregress.model.config import choices, compose
-from torchregress.model.parts import has_law
 from torchregress.model.storage import load_model, save_model
 from torchregress.predictions import in_units
 from torchregress.tables import Rows

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise, repeat
-from numbers import Real
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError
+from torchregress._utils.precision import Conversion, unrounded
 from torchregress._utils.registry import register
-from torchregress.tables import Encoder, Header
+from torchregress.constraints import capped
 
 __all__ = ["MLP", "Backbone", "BatchedLinear", "Linear", "Monotone"]
 
@@ -20,7 +21,12 @@ class BatchedLinear(nn.Module):
 
     Args:
         zero: Whether to start at zero.
+
+    Attributes:
+        cap: If set, each member's matrix W acts as W / max(1, ‖W‖₂ / cap).
     """
+
+    cap: float | None = None
 
     def __init__(self, members: int, a: int, b: int, zero: bool = False) -> None:
         super().__init__()
@@ -29,7 +35,8 @@ class BatchedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(members, 1, b).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
+        weight = self.weight if self.cap is None else capped(self.weight, self.cap)
+        return torch.baddbmm(self.bias, x.expand(len(weight), -1, -1), weight)
 
 
 class Backbone(nn.Module):
@@ -46,7 +53,17 @@ class Backbone(nn.Module):
         outputs: The number of outputs.
         locations: How many leading outputs are locations.
         members: The size of the ensemble.
+
+    Attributes:
+        linear: Whether the start is the whole model, so that it is fitted exactly and nothing trains.
+        monotone: Whether it keeps the locations monotone in some features.
+        candidates: For arguments that a config leaves open, the values that a short trial compares. The
+            first stands unless another is surely better. The constructor takes one for each member.
     """
+
+    linear: ClassVar[bool] = False
+    monotone: ClassVar[bool] = False
+    candidates: ClassVar[dict[str, tuple]] = {}
 
     slopes: Tensor
     intercepts: Tensor
@@ -78,6 +95,7 @@ class Backbone(nn.Module):
             batches: Inputs (n, p), and whether each member trained on each row, (members, n).
             widest: The most by which each output's range is widened, (outputs,).
         """
+        self.unbound()
         least, most = self.limits.flip(0)
         for x, trained in batches:
             outputs, others = self(x), ~trained[..., None]
@@ -85,6 +103,10 @@ class Backbone(nn.Module):
             most = most.maximum(outputs.masked_fill(others, -torch.inf).amax((0, 1)))
         margin = self.margin(most - least, widest)
         self.limits = torch.stack([least - margin, most + margin])
+
+    def unbound(self) -> None:
+        """Lift the limits, which belong to the weights that they were found for."""
+        self.limits = torch.stack([torch.full_like(self.gain, end) for end in (-math.inf, math.inf)])
 
     def margin(self, length: Tensor, widest: Tensor) -> Tensor:
         return (length / 4).minimum(widest)
@@ -96,6 +118,9 @@ class Backbone(nn.Module):
             outputs = self.start(x).addcmul(self.gain, body.to(x.dtype))
         return outputs if self.training else outputs.clamp(*self.limits)
 
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
+        return super()._apply(unrounded(fn), recurse)
+
 
 @register
 class Linear(Backbone):
@@ -105,6 +130,8 @@ class Linear(Backbone):
         >>> Linear(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
         torch.Size([4, 10, 2])
     """
+
+    linear = True
 
     def body(self, x: Tensor) -> Tensor:
         return x.new_zeros(())
@@ -162,6 +189,7 @@ class MLP(Backbone):
         torch.Size([4, 10, 2])
     """
 
+    candidates: ClassVar = {"frequency": (1.0, 0.3), "dropout": (0.15, 0.0)}
     dropout: Tensor
 
     def __init__(
@@ -222,6 +250,7 @@ class Monotone(Backbone):
         True
     """
 
+    monotone = True
     signs: Tensor
     bends: Tensor
 
@@ -265,53 +294,3 @@ class Monotone(Backbone):
         # An increasing network can only add to a slope, so the start's must be able to give way.
         allowed = signs * (signs * self.slopes).relu() * (8 * self.shrink).exp()
         return linear_outputs(x, self.slopes.where(signs == 0, allowed), self.intercepts)
-
-
-def directions(encoder: Encoder, increasing: list | str | None, decreasing: list | str | None) -> list[int]:
-    """The `signs` of an encoder's outputs, from the names of a table's features."""
-    signs, header = encoder.n_outputs * [0], Header(encoder.readings)
-    for sign, names in ((1, increasing), (-1, decreasing)):
-        for given in names if isinstance(names, list) else [] if names is None else [names]:
-            name = header.find(str(given), "feature")
-            if name not in encoder.numbers or encoder.cycles.get(name):
-                raise InputError(
-                    f"A monotone feature must be a number, but {name!r} is: {encoder.readings[name]}."
-                )
-            if signs[column := encoder.numbers.index(name)] == -sign:
-                raise InputError(f"Feature {name!r} is both increasing and decreasing. Name it once.")
-            signs[column] = sign
-    if not any(signs):
-        raise InputError(
-            "Name the monotone features, as in 'backbone.increasing=[area]' or backbone.decreasing."
-        )
-    return signs
-
-
-class CappedLinear(BatchedLinear):
-    """A layer whose matrices W act as W / max(1, ‖W‖₂ / cap), so that one may start at zero."""
-
-    def __init__(self, layer: BatchedLinear, cap: float) -> None:
-        super().__init__(*layer.weight.shape)
-        self.weight, self.bias, self.cap = layer.weight, layer.bias, cap
-
-    def forward(self, x: Tensor) -> Tensor:
-        excess = (torch.linalg.matrix_norm(self.weight, 2, keepdim=True) / self.cap).clamp(min=1)
-        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight / excess)
-
-
-def cap_spectral_norms(network: nn.Module, cap: float) -> None:
-    """Limit how far each `BatchedLinear` in the network, however deeply nested, can stretch its input.
-
-    Examples:
-        >>> network = torch.nn.Sequential(BatchedLinear(members=2, a=1, b=400))
-        >>> cap_spectral_norms(network, 3.0)
-        >>> (network(torch.ones(1, 1)) - network(torch.zeros(1, 1))).norm(dim=-1).round().tolist()
-        [[3.0], [3.0]]
-    """
-    if not (isinstance(cap, Real) and cap > 0):
-        raise InputError(f"constraint.spectral_norm must be a positive number or null, not {cap!r}.")
-    for name, child in network.named_children():
-        if isinstance(child, BatchedLinear):
-            setattr(network, name, CappedLinear(child, cap))
-        else:
-            cap_spectral_norms(child, cap)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from numbers import Number
 from pathlib import Path
 from textwrap import shorten
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -16,12 +16,12 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress.distributions import Scalar
 from torchregress.model import Model
-from torchregress.model.config import Spec, compose
-from torchregress.model.options import FIXED, as_composed, recover, refuse_unused
 from torchregress.model.storage import load_model, save_model
+from torchregress.model.table import TableModel, row_checksums
 from torchregress.regions import Region
 from torchregress.tables import (
     RENAMED,
@@ -37,6 +37,19 @@ from torchregress.tables import (
     weighted,
 )
 
+if TYPE_CHECKING:
+    from torchregress.methods import Config
+
+_DEFAULTS = {"dataset": "table", "trainer.test_fraction": 0, "trainer.progress": False}
+"""Where an estimator's defaults differ from the command line's."""
+
+_FILES = "It writes no files and runs one fit: see save and report, or use torchregress train."
+_RUN_ONLY = dict.fromkeys(("output_dir", "resume", "suite", "objective"), _FILES) | {
+    "dataset": "It takes its data, and each column's role, as arguments of fit.",
+    "trainer.logger": _FILES,
+    "trainer.checkpoint_seconds": _FILES,
+    "trainer.rows_in_memory": "Only torchregress train reads files in batches.",
+}
 _INPUT_ROLES = ("exposure", "groups", "x_error")
 _CENSORING = ("event", "lower", "upper")
 _LONGEST_LIST = 300
@@ -49,14 +62,20 @@ class Regressor(RegressorMixin, BaseEstimator):
     X is an array, a tensor or a table of pandas, polars or Arrow, which may hold text, booleans, dates and
     missing values. A table's columns are matched by name, an array's by position. Predictions take
     `exposure=`, `groups=` and `x_error=` as `fit` does, and are NumPy arrays shaped like y. Each call warns
-    once if some rows are `far_outside`.
+    once if some rows are `far_outside`. With a `backbone` of your own, an array or a tensor may have any
+    shape, and reaches it unchanged.
 
     Args:
         method: A name from `torchregress --help`.
         coverage: The share of new targets that regions and intervals hold.
         random_state: The seed of the splits and the training, or a NumPy RandomState, or None for any.
         options: The command line's dotted keys, such as {"method.members": 8}. Those about files and runs
-            are refused, as is any under `dataset` but "dataset.missing".
+            are refused, as is any under `dataset` but "dataset.missing". "config_dir" is a folder of your own
+            configs.
+        backbone: A network of your own, from a batch of inputs to features (n, h), of which a copy is
+            trained. Or a class or function that makes one for each member. A table is encoded first.
+        loss: A `Loss` of your own, or an elementwise loss of torch, in place of the method's.
+        calibrator: A `Calibrator` of your own, in place of the method's.
 
     Attributes:
         model_: The fitted `torchregress.model.Model`.
@@ -84,7 +103,12 @@ class Regressor(RegressorMixin, BaseEstimator):
         coverage: float = 0.9,
         random_state: int | np.random.RandomState | None = 0,
         options: Mapping[str, Any] | None = None,
+        *,
+        backbone: Any = None,
+        loss: Any = None,
+        calibrator: Any = None,
     ) -> None:
+        self.backbone, self.loss, self.calibrator = backbone, loss, calibrator
         self.method, self.coverage, self.random_state, self.options = method, coverage, random_state, options
 
     def __sklearn_tags__(self) -> Tags:
@@ -120,27 +144,30 @@ class Regressor(RegressorMixin, BaseEstimator):
             propensity: Each row's chance of being in the data.
         """
         from torchregress.methods import fit
+        from torchregress.methods.building import build_method, saved_options
 
         _require_targets(y, lower)
-        spec = self._compose()
+        config = self._compose()
+        inputs = _as_inputs(X) if build_method(config).own_backbone and not _is_table(X) else None
         parts = as_parts(
-            X, y, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
+            X if inputs is None else _stand_in(inputs), y, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
             lower=lower, upper=upper, x_error=x_error, y_error=y_error, propensity=propensity,
         )  # fmt: skip
         if not (shape := parts["features"].shape)[1]:
             raise InputError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
         _refuse_leaks(parts)
-        rows = _select(parts, spec)
+        rows = _with_inputs(_select(parts, declared_codes(config.dataset.get("missing"))), inputs)
         # A Series computed from a feature keeps its name, and a file could then not hold them both.
         rows.targets = [name + RENAMED if name in rows.features else name for name in rows.targets]
-        options = None if self.options is None else as_composed(self.options, spec)
-        fitted = fit(spec, rows)
-        flat = _is_flat(lower if y is None else y)
-        fitted.model.spec["data"].update(
-            flat=flat, named=has_names(X), roles=_column_names(rows), options=options
-        )
-        self.facts_ = fitted.facts
-        self.notes_ = fitted.model.encoder.describe() + rows.notes + fitted.data.split.notes
+        fitted = fit(config, rows)
+        fitted.model.metadata |= {
+            "options": None if self.options is None else saved_options(self.options),
+            "dataset": {"missing": config.dataset.get("missing")} | _column_names(rows),
+            "flat": _is_flat(lower if y is None else y),
+            "named": has_names(X),
+        }
+        self.facts_, encoder = fitted.facts, fitted.model.encoder
+        self.notes_ = ([] if encoder is None else encoder.describe()) + rows.notes + fitted.notes
         return self._adopt(fitted.model)
 
     def predict(self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None) -> np.ndarray:
@@ -218,7 +245,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         It is the column `far_outside` of `torchregress predict`.
         """
         rows = self._inputs(X)
-        return self.model_.encoder.far_outside(rows.features)
+        return self.model_.far_outside(rows).numpy(force=True)
 
     def score(
         self,
@@ -241,13 +268,12 @@ class Regressor(RegressorMixin, BaseEstimator):
         """
         from torchregress.report.scoring import score
 
-        parts = self._outcomes(
-            X, y, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
+        # Among the few rows of one fold, ordinary values can look like codes.
+        rows = self._labelled(
+            X, y, screened=False, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
             lower=lower, upper=upper, x_error=x_error,
         )  # fmt: skip
-        # Among the few rows of one fold, ordinary values can look like codes.
-        rows = self._labelled(parts, screened=False)
-        if "exposure" in self.model_.spec["data"].get("given", ()) and exposure is None:
+        if "exposure" in self.model_.schema.roles and exposure is None:
             raise InputError(f"The model was trained with exposure, so score needs it too. {_ROUTING}")
         if self.model_.censored and "lower" not in rows.extras:
             message = "The model was trained on censored targets, but these are scored as if all were seen."
@@ -273,15 +299,14 @@ class Regressor(RegressorMixin, BaseEstimator):
             unlabelled: Features like those to be predicted, from which such weights are estimated instead.
             roles: As for `fit`, except that `sample_weight` can only leave rows out.
         """
-        parts = self._outcomes(X, y, **roles)
-        rows = self._labelled(parts)
+        rows = self._labelled(X, y, **roles)
         if np.ptp(rows.extras.get("weight", 0)):
             raise InputError(
                 "sample_weight only weighs the loss, so here it must be 0 or one other value. "
                 "For covariate shift give shift_weights."
             )
         if shift_weights is not None:
-            shift_weights = _of_rows(shift_weights, len(parts["features"]), rows)
+            shift_weights = _of_rows(shift_weights, len(self._features(X)[0]), rows)
         new = None if unlabelled is None else self._inputs(unlabelled)
         self.model_.recalibrate(rows, coverage, shift_weights=shift_weights, unlabelled=new)
         if coverage is not None:
@@ -294,7 +319,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         from torchregress.report import report_model
 
         _refuse_folder(path)
-        rows = self._labelled(self._outcomes(X, y, **roles))
+        rows = self._labelled(X, y, **roles)
         return report_model(path, self.model_, rows, notes=rows.notes)[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -318,15 +343,24 @@ class Regressor(RegressorMixin, BaseEstimator):
             raise AttributeError("effective_sample_size_ needs a calibrated model.")
         return self.model_.effective_sample_size
 
-    def _compose(self) -> Spec:
-        options = dict(self.options or {})
-        refuse_unused(options)
-        defaults = Regressor()
+    def _compose(self) -> "Config":
+        from torchregress.methods.building import compose_with
+
+        options, defaults = dict(self.options or {}), Regressor()
+        for key, value in options.items():
+            reason = next((why for name, why in _RUN_ONLY.items() if f"{key}.".startswith(f"{name}.")), None)
+            if (
+                reason
+                and key != "dataset.missing"
+                and value is not None
+                and (key, value) != ("dataset", "table")
+            ):
+                raise InputError(f"Regressor would ignore the option {key!r}. {reason}")
         for key, name in {"method": "method", "coverage": "coverage", "seed": "random_state"}.items():
             if key in options and getattr(self, name) not in (options[key], getattr(defaults, name)):
                 raise InputError(f"The option {key!r} would override the argument {name}. Give only {name}.")
         own = {"method": self.method, "coverage": self.coverage, "seed": self._seed()}
-        return compose(FIXED | own | options)
+        return compose_with(_DEFAULTS | own | options, self.backbone, self.loss, self.calibrator)
 
     def _seed(self) -> Any:
         if isinstance(self.random_state, Number):
@@ -334,21 +368,29 @@ class Regressor(RegressorMixin, BaseEstimator):
         return check_random_state(self.random_state).randint(2**31 - 1)
 
     def _adopt(self, model: Model) -> Self:
-        self.model_ = model
-        self.n_features_in_ = len(model.encoder.readings)
-        if model.spec["data"].get("named", "design" not in model.spec["dataset"]):
-            self.feature_names_in_ = np.array(list(model.encoder.readings), dtype=object)
+        self.model_ = model if isinstance(model, TableModel) else TableModel.of(model)
+        encoder, shape = self.model_.encoder, model.schema.input_shape or [0]
+        self.n_features_in_ = shape[0] if encoder is None else len(encoder.readings)
+        if encoder is not None and model.metadata.get("named"):
+            self.feature_names_in_ = np.array(list(encoder.readings), dtype=object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
         return self
 
     @property
     def _flat(self) -> bool:
-        return self.model_.spec["data"].get("flat", len(self.model_.targets) == 1)
+        return self.model_.metadata.get("flat", len(self.model_.targets) == 1)
 
-    def _features(self, X: Any) -> pd.DataFrame:
-        """X under the names of training."""
+    @property
+    def _codes(self) -> list[float] | None:
+        return declared_codes(self.model_.metadata.get("dataset", {}).get("missing"))
+
+    def _features(self, X: Any) -> tuple[pd.DataFrame, np.ndarray | None]:
+        """X under the names of training, or for a model of arrays, a table that stands in for X, and X."""
         check_is_fitted(self)
+        if self.model_.encoder is None:
+            inputs = _as_inputs(X)
+            return _stand_in(inputs), inputs
         features = as_frame(X, "X", matrix=True)
         names = list(self.model_.encoder.readings)
         if not len(features):
@@ -361,51 +403,82 @@ class Regressor(RegressorMixin, BaseEstimator):
                     "as input. Give the columns of training, in the same order."
                 )
             features = features.set_axis(names, axis=1)
-        return features
+        return features, None
 
     def _inputs(self, X: Any, **roles: Any) -> Rows:
-        return input_rows(as_parts(self._features(X), **roles), _codes(self.model_.spec))
+        features, inputs = self._features(X)
+        return _with_inputs(input_rows(as_parts(features, **roles), self._codes), inputs)
 
-    def _to_predict(self, X: Any, exposure: Any, groups: Any, x_error: Any) -> Rows:
+    def _to_predict(self, X: Any, exposure: Any, groups: Any, x_error: Any) -> Batch:
         rows = self._inputs(X, exposure=exposure, groups=groups, x_error=x_error)
-        unfamiliar = self.model_.encoder.unfamiliar(rows.features)
-        if (cells := unfamiliar.to_numpy(bool)).any():
-            names = shorten(", ".join(map(repr, unfamiliar.columns[cells.any(0)])), _LONGEST_LIST)
+        batch, encoder = self.model_.batch(rows), self.model_.encoder
+        if encoder is None:
+            far, where = self.model_.far_outside(batch).numpy(), ""
+        else:
+            unfamiliar = encoder.unfamiliar(rows.features)
+            cells = unfamiliar.to_numpy(bool)
+            far = cells.any(1)
+            where = " in " + shorten(", ".join(map(repr, unfamiliar.columns[cells.any(0)])), _LONGEST_LIST)
+        if far.any():
             warnings.warn(
-                f"{cells.any(1).sum():,} of {len(rows):,} rows are unlike the training rows in "
-                f"{names}, so their predictions and intervals may fail. "
-                "far_outside(X) marks them.",
+                f"{far.sum():,} of {len(rows):,} rows are unlike the training rows"
+                f"{where}, so their predictions and intervals may "
+                "fail. far_outside(X) marks them.",
                 stacklevel=3,
             )
-        return rows
+        return batch
 
-    def _outcomes(self, X: Any, y: Any, **roles: Any) -> Parts:
-        """The arguments by role, with the targets in the model's order."""
-        features = self._features(X)
+    def _labelled(self, X: Any, y: Any, screened: bool = True, **roles: Any) -> Rows:
+        """The rows that count, with the targets in the model's order."""
+        (features, inputs), model = self._features(X), self.model_
         _require_targets(y, roles.get("lower"))
-        return as_parts(features, y, self.model_.targets, **roles)
-
-    def _labelled(self, parts: Parts, screened: bool = True) -> Rows:
-        rows = _select(parts, self.model_.spec, screened, stacklevel=4)
-        if len(rows.targets) != len(targets := self.model_.targets):
-            raise InputError(f"y has {len(rows.targets)} targets, but the model predicts {targets}.")
-        rows.targets = list(targets)
-        return rows
+        spellings = None if model.encoder is None else model.encoder.spellings
+        parts = as_parts(features, y, model.targets, **roles)
+        rows = _select(parts, self._codes, spellings, screened, stacklevel=4)
+        if len(rows.targets) != len(model.targets):
+            raise InputError(f"y has {len(rows.targets)} targets, but the model predicts {model.targets}.")
+        rows.targets = list(model.targets)
+        return _with_inputs(rows, inputs)
 
     def _shaped(self, values: Tensor) -> np.ndarray:
         return (values[..., 0] if self._flat else values).numpy(force=True)
 
 
-def _codes(spec: Spec) -> list[float] | None:
-    return declared_codes(spec["dataset"].get("missing"))
-
-
-def _select(parts: Parts, spec: Spec, screened: bool = True, stacklevel: int = 3) -> Rows:
+def _select(
+    parts: Parts, codes: list[float] | None, spellings: Any = None, screened: bool = True, stacklevel: int = 3
+) -> Rows:
     """The rows that count. Unless the user has declared codes, missing targets may come as a surprise."""
-    parts = parse_outcomes(parts, spec["data"]["encoder"]["spellings"] if "data" in spec else None)
-    rows = labelled_rows(parts, _codes(spec), screened)
-    if not _codes(spec) and (count := len(weighted(parts)["features"]) - len(rows)):
+    parts = parse_outcomes(parts, spellings)
+    rows = labelled_rows(parts, codes, screened)
+    if not codes and (count := len(weighted(parts)["features"]) - len(rows)):
         warnings.warn(f"Left out {count:,} rows in which a target is missing (NaN).", stacklevel=stacklevel)
+    return rows
+
+
+def _is_table(X: Any) -> bool:
+    return has_names(X) or isinstance(X, pd.DataFrame)
+
+
+def _as_inputs(X: Any) -> np.ndarray:
+    """Inputs for a user's own network. Whole numbers, such as tokens, keep their type."""
+    if isinstance(X, Tensor):
+        X = (X.float() if X.is_floating_point() else X).numpy(force=True)
+    inputs = np.asarray(X)
+    if inputs.dtype.kind not in "biuf" or not inputs.ndim or not len(inputs):
+        raise InputError(
+            f"X must be numbers, with some rows on its first axis, not {inputs.dtype} {inputs.shape}."
+        )
+    return inputs.astype(np.float32, copy=False) if inputs.dtype.kind == "f" else inputs
+
+
+def _stand_in(inputs: np.ndarray) -> pd.DataFrame:
+    """A table of the rows' checksums, by which copies of a row are still kept together."""
+    return pd.DataFrame({"inputs": row_checksums(inputs) + 0.5})
+
+
+def _with_inputs(rows: Rows, inputs: np.ndarray | None) -> Rows:
+    if inputs is not None:
+        rows.inputs = inputs if len(rows) == len(inputs) else inputs[rows.features.index]
     return rows
 
 
@@ -459,10 +532,17 @@ def _column_names(rows: Rows) -> dict[str, Any]:
     return names
 
 
-def load(path: str | os.PathLike[str]) -> Regressor:
-    """The estimator that `Regressor.save` or a training run wrote, with its options."""
-    model = load_model(path)
-    if model.spec["data"].get("posterior"):
+def load(
+    path: str | os.PathLike[str], *, backbone: Any = None, loss: Any = None, calibrator: Any = None
+) -> Regressor:
+    """The estimator that `Regressor.save` or a training run wrote, with its options.
+
+    Nothing in the file is imported or run. So if the model has a `backbone`, `loss` or `calibrator` of your
+    own that is not registered, pass a fresh one. A copy of it gets the weights in the file.
+    """
+    own = {"backbone": backbone, "loss": loss, "calibrator": calibrator}
+    model = load_model(path, **own)
+    if model.metadata.get("posterior"):
         raise InputError(f"{path} holds a posterior. Open it with PosteriorEstimator.load.")
-    options = _without_coverage(recover(model.spec))
-    return Regressor(model.spec["method"]["name"], model.coverage, model.spec["seed"], options)._adopt(model)
+    options = _without_coverage(model.metadata.get("options"))
+    return Regressor(model.method.name, model.coverage, model.method.seed, options, **own)._adopt(model)

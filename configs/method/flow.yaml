@@ -2,7 +2,7 @@
 name: flow
 loss: NormalizingFlowLoss
 region: {name: CTI, per_row: true}
-point_masses: true  # whether a value that many rows share gets a probability of its own
+point_masses: true
 flow_type: coupling  # or nsf, maf, realnvp
 n_transforms: null  # by default chosen from the number of targets
 context_dim: 16

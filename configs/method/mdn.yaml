@@ -3,7 +3,7 @@ name: mdn
 loss: AnchoredMixtureLoss
 region: {name: CTI, per_row: true}
 bend: true
-point_masses: true  # whether a value that many rows share gets a probability of its own
+point_masses: true
 K: null  # by default chosen on validation rows
 mode: full  # or low_rank, diagonal
 rank: null

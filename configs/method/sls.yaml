@@ -3,7 +3,7 @@ name: sls
 loss: AnchoredMixtureLoss
 region: {name: SLSConformal}
 bend: true
-point_masses: true  # whether a value that many rows share gets a probability of its own
+point_masses: true
 K: null  # components for each member, by default chosen on validation rows
 mode: full  # or low_rank
 rank: null

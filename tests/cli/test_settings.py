@@ -23,8 +23,8 @@ from torchregress.cli.arguments import as_written, for_shell
 from torchregress.cli.folders import read_config
 from torchregress.cli.settings import COLUMN_KEYS
 from torchregress.methods import options
+from torchregress.methods.config import compose, names_class
 from torchregress.methods.training import Stages
-from torchregress.model.config import compose, names_class
 from torchregress.model.storage import load_model
 from torchregress.tables import Roles
 

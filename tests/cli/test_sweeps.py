@@ -20,7 +20,7 @@ from torchregress.cli.folders import read_config, write_json
 from torchregress.cli.objective import objective
 from torchregress.cli.provenance import code_digest, job_name
 from torchregress.cli.suites import multivariate_intervals
-from torchregress.model.config import CONFIGS
+from torchregress.methods.config import CONFIGS
 
 SUITE = [
     "suite=multivariate_intervals",

@@ -6,7 +6,7 @@ import torch
 from torchregress._utils.errors import InputError
 from torchregress.data import RegressionDataModule, streaming
 from torchregress.methods import fit
-from torchregress.model.config import compose
+from torchregress.methods.config import compose
 from torchregress.tables import Roles, Rows
 
 N = 12_000

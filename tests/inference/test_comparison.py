@@ -9,8 +9,8 @@ from torchregress._utils.errors import InputError
 from torchregress.cli.sources import load_rows
 from torchregress.cli.suites import contrastive_compare
 from torchregress.data.synthetic import pseudo_experiments
+from torchregress.methods.config import compose
 from torchregress.metrics import simulation_based_calibration_ranks, tarp_coverage
-from torchregress.model.config import compose
 from torchregress.report.posteriors import plot_posterior, plot_ranks, plot_tarp
 
 SMALL = {"n_train": 256, "mu_grid_size": 11, "nuisance_grid_size": 9}

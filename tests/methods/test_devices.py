@@ -13,9 +13,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchregress.methods import fit
+from torchregress.methods.config import choices, compose
 from torchregress.methods.training import Stages
 from torchregress.model import build_loss
-from torchregress.model.config import choices, compose
 from torchregress.model.storage import load_model, save_model
 from torchregress.tables import Rows
 

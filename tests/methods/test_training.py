@@ -14,9 +14,9 @@ from torchregress.constraints import NonNegativeHead
 from torchregress.data import Batches
 from torchregress.losses import GaussianNLLLoss, MSELoss
 from torchregress.methods import BestWeights, RegressionModule
+from torchregress.methods.config import compose
 from torchregress.methods.soap import SOAP
 from torchregress.methods.start import choose_components
-from torchregress.model.config import compose
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

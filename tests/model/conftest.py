@@ -1,7 +1,7 @@
 import pytest
 
 from torchregress.methods import fit
-from torchregress.model.config import compose
+from torchregress.methods.config import compose
 from torchregress.tables import Rows
 
 

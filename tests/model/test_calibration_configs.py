@@ -7,8 +7,8 @@ import torch
 from torchregress._utils.errors import InputError
 from torchregress.calibration import UnboundedWarning
 from torchregress.cli.predict import prediction_table
+from torchregress.methods.config import choices
 from torchregress.metrics import coverage_range
-from torchregress.model.config import choices
 from torchregress.model.storage import load_model, save_model
 from torchregress.tables import Rows
 

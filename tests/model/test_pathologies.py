@@ -5,7 +5,7 @@ import pytest
 
 from torchregress.cli.sources import design
 from torchregress.cli.suites import pathologies
-from torchregress.model.config import choices, compose
+from torchregress.methods.config import choices, compose
 
 METHODS = compose({"suite": "pathologies"})["suite"]["methods"]
 

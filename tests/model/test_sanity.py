@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.distributions import constraints
 
 from torchregress import Regressor
+from torchregress.methods.config import choices, compose
 from torchregress.model import build_loss
-from torchregress.model.config import choices, compose
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

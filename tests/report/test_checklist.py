@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.distributions import Normal
 
 from torchregress.distributions import as_law
-from torchregress.model.config import choices
+from torchregress.methods.config import choices
 from torchregress.regions import Box
 from torchregress.report import Evidence, Verdict, checklist
 from torchregress.report.findings import best_cure, suggestion

@@ -8,7 +8,7 @@ from scipy import stats
 
 from torchregress._utils.errors import InputError
 from torchregress.methods import fit
-from torchregress.model.config import compose
+from torchregress.methods.config import compose
 from torchregress.report import Verdict, evaluation, report_model
 from torchregress.report.evaluation import evaluate
 from torchregress.tables import Rows

@@ -11,7 +11,7 @@ from torchregress import Regressor, load
 from torchregress.cli import main
 from torchregress.cli.sources import open_rows
 from torchregress.methods import fit
-from torchregress.model.config import compose
+from torchregress.methods.config import compose
 from torchregress.model.storage import load_model, save_model
 from torchregress.tables import read_table
 

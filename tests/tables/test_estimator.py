@@ -13,11 +13,11 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from torchregress.model.options import recover
 
 from torchregress import InputError, Regressor, load
 from torchregress.cli import main
-from torchregress.model.config import compose
-from torchregress.model.options import recover
+from torchregress.methods.config import compose
 
 QUICK = {"trainer.max_epochs": 0, "method.members": 1}
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from numbers import Real
 
 
 class InputError(ValueError):
@@ -46,3 +47,11 @@ def shell_word(word: str) -> str:
         return word
     # Backslashes are literal, except before a quote.
     return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
+
+
+def check_coverage(coverage: object) -> None:
+    """Refuse a coverage outside (0, 1)."""
+    if not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
+        raise InputError(
+            f"coverage must lie strictly between 0 and 1, such as 0.9 for 90%, not {coverage!r}."
+        )

@@ -19,8 +19,8 @@ from torchregress.cli.objects import build, listed
 from torchregress.cli.signals import SIGNALS
 from torchregress.data.batches import Epochs
 from torchregress.methods import ranks
+from torchregress.methods.config import Spec
 from torchregress.methods.training import Stages
-from torchregress.model.config import Spec
 from torchregress.model.storage import read_tensors, write_tensors
 
 

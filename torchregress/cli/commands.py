@@ -161,7 +161,7 @@ def usage(command: str) -> str:
     if command in OPTIONS:
         lines = {f"{name}={example}": meaning for name, (_, example, meaning) in OPTIONS[command].items()}
         return _section(f"torchregress {command} OPTION=VALUE...", lines)
-    from torchregress.model.config import choices
+    from torchregress.methods.config import choices
 
     sections = [_section(f"{title} ({group}=NAME)", choices(group)) for group, title in GROUPS.items()]
     footer = "train also takes seed=0 coverage=0.9 output_dir=DIR. See also: torchregress predict --help"

@@ -15,7 +15,7 @@ from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.files import atomic
 from torchregress.cli.folders import CONFIG, METRICS, RESULTS, read_config, read_json
 from torchregress.cli.provenance import essence, hardware
-from torchregress.model.config import Spec, choices
+from torchregress.methods.config import Spec, choices
 from torchregress.report import summarise, write_suite_report
 from torchregress.report.findings import with_error
 from torchregress.tables import write_batches

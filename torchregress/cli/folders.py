@@ -19,7 +19,7 @@ from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
 from torchregress.cli.arguments import for_shell
 from torchregress.cli.provenance import essence, file_digest
-from torchregress.model.config import Spec
+from torchregress.methods.config import Spec
 
 CONFIG, CHECKPOINT, ERROR, LOGS = "config.yaml", "checkpoint.pt", "error.txt", "logs.csv"
 MODEL, PREDICTIONS, COEFFICIENTS = "model.pt", "predictions.csv", "coefficients.csv"

@@ -21,7 +21,7 @@ from torchregress.cli.provenance import job_name, provenance
 from torchregress.cli.resuming import require_given_again, resumed
 from torchregress.cli.settings import usable
 from torchregress.cli.signals import SIGNALS, Interrupted
-from torchregress.model.config import Spec
+from torchregress.methods.config import Spec
 
 AGAIN = "Run the same command again to go on."
 

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import Logger
 from torchregress._utils.errors import InputError
 from torchregress.cli.folders import LOGS, NameTaken, RunFolder
 from torchregress.cli.objects import build, find_class
-from torchregress.model.config import Spec
+from torchregress.methods.config import Spec
 from torchregress.tables import write_batches
 
 

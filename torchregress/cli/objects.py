@@ -13,7 +13,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from torchregress._utils.errors import InputError
-from torchregress.model.config import Spec, names_class
+from torchregress.methods.config import Spec, names_class
 
 
 def build(config: Any, base: type, **defaults: Any) -> Any:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from torchregress._utils.errors import InputError, require_known
 from torchregress.distributions import Law
+from torchregress.methods.config import checked
 from torchregress.model import Model
-from torchregress.model.config import checked
 from torchregress.model.parts import has_law
 from torchregress.model.storage import load_model, read_tensors, save_model
 from torchregress.regions import Region

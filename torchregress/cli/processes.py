@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from torchregress._utils.errors import InputError
 from torchregress.methods import ranks
+from torchregress.methods.config import Spec
 from torchregress.methods.devices import accelerator, shared
-from torchregress.model.config import Spec
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from torchregress._utils.registry import registered
 from torchregress.cli.objects import classes
-from torchregress.model.config import PACKAGE, Spec
+from torchregress.methods.config import PACKAGE, Spec
 
 _HARDWARE = ("accelerator", "devices", "threads")
 _PACKAGES = ("torchregress", "torch", "lightning", "torchmetrics", "zuko", "hydra-core", "numpy", "pandas")

@@ -8,7 +8,7 @@ from torchregress._utils.errors import InputError
 from torchregress.cli.arguments import key_of
 from torchregress.cli.folders import read_config
 from torchregress.cli.provenance import INCIDENTAL, data_digest
-from torchregress.model.config import Spec, choices, compose, names_class
+from torchregress.methods.config import Spec, choices, compose, names_class
 
 _FREE = {"resume", "objective", "dataset.path", *(f"trainer.{key}" for key in INCIDENTAL["trainer"])}
 

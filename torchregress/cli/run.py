@@ -19,10 +19,10 @@ from torchregress.cli.sources import open_rows
 from torchregress.cli.summary import summary
 from torchregress.data import RegressionDataModule
 from torchregress.methods import Fit, ranks
+from torchregress.methods.config import Spec
 from torchregress.methods.fitting import fit, reproducible
 from torchregress.methods.options import extra_keys
 from torchregress.model import Model
-from torchregress.model.config import Spec
 from torchregress.model.storage import save_model
 from torchregress.report import report_model
 from torchregress.tables import write_batches

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchregress._utils.errors import InputError
-from torchregress.model.config import Spec, check_keys, checked, compose, names_class
+from torchregress.methods.config import Spec, check_keys, checked, compose, names_class
 
 COLUMN_KEYS = (
     *("target", "id", "features", "drop", "weight", "group", "time", "split", "header"),

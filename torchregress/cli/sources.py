@@ -6,8 +6,8 @@ from torchregress._utils.errors import InputError, require_known
 from torchregress._utils.registry import registered
 from torchregress.data.streaming import Remainder, read_rows, read_whole
 from torchregress.data.synthetic import SyntheticData
+from torchregress.methods.config import Spec
 from torchregress.model import construct
-from torchregress.model.config import Spec
 from torchregress.tables import SETTINGS, Layout, Roles, Rows
 
 

@@ -21,7 +21,7 @@ from torchregress.cli.jobs import AGAIN, single, swept
 from torchregress.cli.settings import located, resolved
 from torchregress.cli.signals import SIGNALS, Interrupted
 from torchregress.cli.sweeps import sweep_root
-from torchregress.model.config import CONFIGS, choices, compose, defaults
+from torchregress.methods.config import CONFIGS, choices, compose, defaults
 
 _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"}
 

@@ -99,4 +99,7 @@ class ShardedLoader:
 
     def _slice(self, batch: Batch) -> Batch:
         own = take(batch, slice(self.rank, None, self.size))
+        if not len(own["x"]):
+            # A loader's last batch may leave this process no row, but it must still take the step.
+            return take(batch, slice(1)) | {"member_weight": 0 * batch["member_weight"][:1]}
         return own | {"member_weight": own["member_weight"] * (self.size * len(own["x"]) / len(batch["x"]))}

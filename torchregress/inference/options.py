@@ -1,7 +1,7 @@
 """Which of the command line's settings bear on a posterior."""
 
 from torchregress._utils.errors import InputError
-from torchregress.model.config import Spec, compose
+from torchregress.methods.config import Spec, compose
 from torchregress.model.parts import build_loss, has_law
 
 DEFAULTS = {

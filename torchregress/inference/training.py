@@ -15,11 +15,11 @@ from torchregress.distributions.priors import Prior
 from torchregress.inference.options import FOR_TIES, with_defaults
 from torchregress.losses import Loss
 from torchregress.methods import BestWeights, Fit, RegressionModule, fit
+from torchregress.methods.config import Spec, compose
 from torchregress.methods.fitting import reproducible
 from torchregress.methods.network import budget
 from torchregress.methods.training import Stages
 from torchregress.model import build_loss
-from torchregress.model.config import Spec, compose
 from torchregress.tables import Rows
 
 LADDER: tuple[Spec, ...] = (

@@ -1,7 +1,33 @@
-"""Training on Lightning."""
+"""Methods on Lightning: their configs, their modules, and the recipe that fits them."""
 
-from torchregress.methods.fitting import Fit, fit
-from torchregress.methods.module import RegressionModule
-from torchregress.methods.stopping import BestWeights
+from typing import TYPE_CHECKING
 
-__all__ = ["BestWeights", "Fit", "RegressionModule", "fit"]
+from torchregress._utils.exports import lazy
+
+if TYPE_CHECKING:
+    from torchregress.methods.config import Config, compose
+    from torchregress.methods.fitting import Fit, fit
+    from torchregress.methods.method_module import MethodCalibration, MethodModule
+    from torchregress.methods.module import RegressionModule
+    from torchregress.methods.stopping import BestWeights
+
+__all__ = [
+    "BestWeights",
+    "Config",
+    "Fit",
+    "MethodCalibration",
+    "MethodModule",
+    "RegressionModule",
+    "compose",
+    "fit",
+]
+__getattr__ = lazy(
+    __name__,
+    {
+        "config": ["Config", "compose"],
+        "fitting": ["Fit", "fit"],
+        "method_module": ["MethodCalibration", "MethodModule"],
+        "module": ["RegressionModule"],
+        "stopping": ["BestWeights"],
+    },
+)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -15,6 +15,11 @@ from torchregress._utils.errors import InputError
 from torchregress._utils.precision import autocast_devices, full_precision, promoted
 from torchregress.losses import Objective
 from torchregress.losses.base import Loss
+
+if TYPE_CHECKING:
+    from torchregress.methods.method_module import MethodModule
+
+Scheduler = Callable[[torch.optim.Optimizer], Any] | Literal["one_cycle"] | None
 
 ADAMW = partial(torch.optim.AdamW, lr=5e-3, fused=True)
 MAX_GRADIENT_NORM = 1.0
@@ -43,6 +48,8 @@ class RegressionModule(LightningModule):
 
     Args:
         optimizer: Makes the optimiser from the parameters. Its learning rate is the schedule's peak.
+        scheduler: "one_cycle", None for a constant rate, or a function from the optimiser to a scheduler,
+            which steps after each epoch, or to Lightning's dict for one.
 
     Examples:
         >>> from torchregress.losses import GaussianNLLLoss
@@ -59,15 +66,37 @@ class RegressionModule(LightningModule):
         loss: nn.Module,
         head: nn.Module | None = None,
         optimizer: Callable[..., torch.optim.Optimizer] = ADAMW,
+        scheduler: Scheduler = "one_cycle",
     ) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
         self.loss: Any = loss
-        self.optimizer = optimizer
-        self.constraint: Any = None
+        self.configure(optimizer, scheduler)
+
+    def configure(self, optimizer: Callable[..., torch.optim.Optimizer], scheduler: Scheduler) -> None:
+        """Set what `configure_optimizers` makes."""
+        if scheduler not in (None, "one_cycle") and not callable(scheduler):
+            raise InputError(f"scheduler must be one_cycle, null, or what makes one, not {scheduler!r}.")
+        self.optimizer, self.scheduler = optimizer, scheduler
         self._total: Tensor | float = 0.0
         self._batches = 0
         self._stream_steps = math.inf
+
+    @staticmethod
+    def from_method(method: str = "mdn", **arguments: Any) -> "MethodModule":
+        """Any method as a LightningModule for a Trainer of your own. The arguments are `MethodModule`'s."""
+        from torchregress.methods.method_module import MethodModule
+
+        return MethodModule(method, **arguments)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Lightning's own, which without a `loss` opens the checkpoint of a module made by `from_method`."""
+        if cls is RegressionModule and ("loss" not in kwargs or _is_method(checkpoint_path)):
+            from torchregress.methods.method_module import MethodModule
+
+            return MethodModule.load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.backbone(x)
@@ -89,9 +118,7 @@ class RegressionModule(LightningModule):
             )
         network = self._network()
         with full_precision():
-            return self.loss.predict(Objective.of(self.loss).outputs(network, batch, self.constraint)), batch[
-                "y"
-            ]
+            return self.loss.predict(Objective.of(self.loss).outputs(network, batch, self.head)), batch["y"]
 
     def training_step(self, batch: Batch | Sequence[Tensor], batch_idx: int) -> Tensor:
         loss = self._mean_loss(batch, "training_loss")
@@ -111,7 +138,7 @@ class RegressionModule(LightningModule):
             return self(batch["x"])
         network = self._network()
         with full_precision():
-            return Objective.of(self.loss).outputs(network, batch, self.constraint)
+            return Objective.of(self.loss).outputs(network, batch, self.head)
 
     def row_losses(self, batch: Batch, kind: str) -> Tensor:
         """The loss's "training_loss" or "validation_loss" for each member and row, times the row's share."""
@@ -119,7 +146,7 @@ class RegressionModule(LightningModule):
         with full_precision():
             return (
                 getattr(Objective.of(self.loss), kind)(
-                    Objective.of(self.loss).outputs(network, batch, self.constraint), batch
+                    Objective.of(self.loss).outputs(network, batch, self.head), batch
                 )
                 * batch["member_weight"].T
             )
@@ -161,7 +188,13 @@ class RegressionModule(LightningModule):
         self.log("train_loss", loss, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.optimizer(self.parameters())
+        optimizer = self.optimizer([each for each in self.parameters() if each.requires_grad])
+        if self.scheduler is None:
+            return optimizer
+        if callable(self.scheduler):
+            made = self.scheduler(optimizer)
+            settings = made if isinstance(made, dict) else {"scheduler": made}
+            return {"optimizer": optimizer, "lr_scheduler": {"monitor": "val_loss"} | settings}
         self._stream_steps = math.inf
         # Lightning's estimate is -1 for a stream, and infinite for max_epochs=-1.
         estimate = self.trainer.estimated_stepping_batches
@@ -188,8 +221,8 @@ class RegressionModule(LightningModule):
         return self.trainer.strategy.broadcast(min(max(left / COOLDOWN, 0.0), 1.0))
 
     def _network(self) -> Callable[[Tensor], Tensor]:
-        """`forward` in the present precision, for use under `full_precision`, with outputs in float32."""
-        forward = self.forward
+        """The backbone in the present precision, for use under `full_precision`, with outputs in float32."""
+        forward: Callable = self.backbone
         for device in autocast_devices():
             forward = torch.autocast(device, torch.get_autocast_dtype(device))(forward)
         return lambda x: promoted(forward(x))
@@ -212,6 +245,10 @@ class RegressionModule(LightningModule):
             return self.row_losses(batch, kind).mean()  # type: ignore[arg-type]
         x, y, weights = self._unpacked(batch)
         return self.loss(self(x), y) if weights is None else self.loss(self(x), y, weights=weights)
+
+
+def _is_method(path: Any) -> bool:
+    return "_extra_state" in torch.load(path, map_location="meta", weights_only=True)["state_dict"]
 
 
 def _has_members(batch: Batch | Sequence[Tensor]) -> bool:

@@ -56,13 +56,13 @@ def fit_start(
     members = backbone.members
     dtype = torch.float64 if exact else torch.float32
     batch = {name: value.to(dtype) for name, value in batch.items()}
-    x, share, loss = batch["x"], batch["member_weight"].T, loss.to(dtype)
+    x, weights, loss = batch["x"], batch["member_weight"].T, loss.to(dtype)
     slopes, intercepts = first[0].to(dtype)[None], first[1].to(dtype)[None, None]
-    locations = slopes.shape[-1]
+    locations, training = slopes.shape[-1], Objective.of(loss)
 
     def objective(slopes: Tensor, intercepts: Tensor) -> Tensor:
         network = partial(linear_outputs, slopes=slopes, intercepts=intercepts)
-        return Objective.of(loss).training_loss(Objective.of(loss).outputs(network, batch, head), batch)
+        return training.training_loss(training.outputs(network, batch, head), batch)
 
     with torch.no_grad():
         gain, curvature, steps = _newton(
@@ -98,7 +98,7 @@ def fit_start(
     def closure() -> Tensor:
         optimizer.zero_grad()
         slopes, intercepts = moved()
-        misfit = (objective(slopes, intercepts) * share).mean(1).sum()
+        misfit = (objective(slopes, intercepts) * weights).mean(1).sum()
         total = (
             misfit + (penalty * curvature * slopes**2).sum() / 2 + prior(dispersion.sqrt() * slopes) / len(x)
         )

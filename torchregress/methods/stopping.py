@@ -1,5 +1,6 @@
 """Early stopping that ends on the best weights."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ class BestWeights(Callback):
     is steadier than the weights themselves.
 
     Args:
-        rows: The validation rows. Every process judges all of them, so all agree.
+        rows: The validation rows, or batches of them in a fixed order. Every process judges all of them, so
+            all agree.
         patience: Training stops after this many epochs in which no member improved.
         separately: Whether all parameters have the members on their first axis.
         errors: By how many standard errors an epoch must beat the starting weights, since the best of many
@@ -30,17 +32,29 @@ class BestWeights(Callback):
     """
 
     def __init__(
-        self, rows: Batch, patience: int, separately: bool, errors: float = 1.0, first: int = 0
+        self,
+        rows: Batch | Iterable[Batch],
+        patience: int,
+        separately: bool,
+        errors: float = 1.0,
+        first: int = 0,
     ) -> None:
-        self.rows, self.patience, self.separately = rows, patience, separately
+        self.rows = [rows] if isinstance(rows, dict) else rows
+        self.patience, self.separately = patience, separately
         self.errors, self.first = errors, first
         self.weights: list[Tensor] = []
         self.average: list[Tensor] = []
         self.start = self.losses = self.best_epoch = torch.empty(0)
 
     def on_train_start(self, trainer: Trainer, module: RegressionModule) -> None:  # type: ignore[override]
-        self.rows = {name: value.to(module.device) for name, value in self.rows.items()}
-        self._live = [parameter.data for parameter in module.parameters()]
+        if isinstance(self.rows, list) and len(self.rows) == 1:
+            self.rows = move_data_to_device(self.rows, module.device)
+        self._live = [parameter.data for parameter in module.parameters() if parameter.requires_grad]
+        # Batch statistics belong to the weights that they were taken with.
+        norms = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+        self._live += [
+            each for layer in norms if layer.training for each in (layer.running_mean, layer.running_var)
+        ]  # type: ignore[misc]
         self._rate = min(20 / trainer.estimated_stepping_batches, 1)
         if not self.weights:
             self.weights, self.average = ([live.clone() for live in self._live] for _ in range(2))
@@ -76,7 +90,9 @@ class BestWeights(Callback):
     def _judge(self, module: RegressionModule) -> Tensor:
         current = [live.clone() for live in self._live]
         torch._foreach_copy_(self._live, self.average)
-        losses = module.eval().row_losses(self.rows, "validation_loss")
+        batches = (move_data_to_device(batch, module.device) for batch in self.rows)
+        module.eval()
+        losses = torch.cat([module.row_losses(batch, "validation_loss") for batch in batches], 1)
         module.train()
         torch._foreach_copy_(self._live, current)
         return losses if self.separately else losses.mean(0, keepdim=True)

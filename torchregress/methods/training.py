@@ -1,40 +1,87 @@
 """The stages of a fit, each one run of Lightning's Trainer."""
 
+import inspect
 import logging
 import signal
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
-from torchregress._utils.errors import InputError
+from torchregress._utils.errors import InputError, require_known
+from torchregress._utils.internals import leave_signals_alone
 from torchregress.data.batches import Epochs, ShardedLoader
-from torchregress.methods.devices import placement
-from torchregress.methods.options import lightning_options
-from torchregress.model.config import Spec
+from torchregress.methods import devices
+from torchregress.methods.building import build_part
+from torchregress.methods.config import PartConfig, TrainerConfig, defaults
 
-Train = Callable[[str, LightningModule, Epochs, int, list[Callback]], None]
-"""Runs one named stage of a fit for a number of epochs."""
+_REFUSED = {
+    "Each stage validates on all of its rows after every epoch. See trainer.validation_fraction": (
+        "check_val_every_n_epoch",
+        "limit_val_batches",
+        "num_sanity_val_steps",
+        "val_check_interval",
+    ),
+    "Testing and prediction do not go through a Trainer. See trainer.test_fraction": (
+        "inference_mode",
+        "limit_predict_batches",
+        "limit_test_batches",
+    ),
+    "The run starts its own processes and shares out each batch. See trainer=ddp": (
+        "num_nodes",
+        "plugins",
+        "strategy",
+        "use_distributed_sampler",
+    ),
+    "The run has its own progress bar and log. See trainer.progress and trainer.logger": (
+        "enable_autolog_hparams",
+        "enable_model_summary",
+        "enable_progress_bar",
+        "log_every_n_steps",
+    ),
+    "The run keeps its own checkpoint. See trainer.checkpoint_seconds": (
+        "enable_checkpointing",
+        "model_registry",
+    ),
+    "It would switch off parts that the stages need. For a short run, set trainer.max_epochs": (
+        "barebones",
+        "fast_dev_run",
+    ),
+    "The stages draw their own batches. See trainer.batch_size": (
+        "overfit_batches",
+        "reload_dataloaders_every_n_epochs",
+    ),
+}
 
 
 class Stages:
-    """Trains on the devices that a spec names, and ends on the CPU, in evaluation mode.
+    """Runs each stage of a fit on the chosen devices, and leaves its module on the CPU, in evaluation mode.
 
     It writes no file and handles no signal. A subclass that does so overrides `run`.
+
+    Args:
+        settings: How to train. Extra arguments that Lightning's Trainer could not use are refused at once.
+        seed: That of each step's noise.
     """
 
-    def __init__(self, spec: Spec) -> None:
-        self.seed = spec["seed"]
-        self.settings = spec["trainer"]
-        self.count = 0
+    def __init__(self, settings: TrainerConfig, seed: int = 0) -> None:
+        self.settings, self.seed, self.count = settings, seed, 0
+        known = {*inspect.signature(Trainer).parameters, *defaults()["trainer"]}
+        require_known(
+            "option", (f"trainer.{key}" for key in settings.extra), {f"trainer.{key}" for key in known}
+        )
+        for reason, keys in _REFUSED.items():
+            if refused := [key for key in keys if key in settings.extra]:
+                raise InputError(f"trainer.{refused[0]} cannot be set. {reason}.")
 
     def __call__(
         self, stage: str, module: LightningModule, batches: Epochs, epochs: int, callbacks: list[Callback]
@@ -45,33 +92,52 @@ class Stages:
         module.eval()
         self.count += 1
 
+    @property
+    def device(self) -> torch.device:
+        """The one that this process trains on."""
+        if devices.accelerator(self.settings) == "cpu":
+            return torch.device("cpu")
+        return torch.device("cuda", devices.rank() % self.settings.devices)
+
     def run(
         self, stage: str, module: LightningModule, batches: Epochs, epochs: int, callbacks: list[Callback]
     ) -> None:
         self.fit(self.trainer(stage, epochs, callbacks), module, batches)
 
     def extras(self) -> dict[str, Any]:
-        """The user's own arguments for the Trainer of one stage."""
-        return lightning_options(self.settings)
+        """The user's own arguments for the Trainer of one stage.
 
-    def check(self, keys: Sequence[str]) -> None:
-        """Refuse now, and not after the data is read, any added keys that Lightning cannot take."""
-        if keys:
+        Those given as configs are made anew, since a callback that stopped one stage would stop the next.
+        """
+        extras = dict(self.settings.extra)
+        callbacks = extras.get("callbacks")
+        if isinstance(callbacks, Mapping) and "_target_" not in callbacks:
+            callbacks = list(callbacks.values())
+        listed = callbacks if isinstance(callbacks, list) else [callbacks]
+        extras["callbacks"] = [make(each, Callback) for each in listed if each is not None]
+        if isinstance(extras.get("profiler"), Mapping):
+            extras["profiler"] = make(extras["profiler"], Profiler)
+        return extras
+
+    def check(self) -> None:
+        """Refuse now, and not after the data is read, devices and settings that Lightning cannot take."""
+        devices.placement(self.settings)
+        if self.settings.extra:
             with _quiet():
                 self.trainer("check", 1, [])
 
-    def refuse_idle(self, keys: Sequence[str]) -> None:
+    def refuse_idle(self) -> None:
         """After a fit, refuse added keys if it had no stage to use them."""
-        if keys and not self.count:
+        if self.settings.extra and not self.count:
             raise InputError(
-                f"trainer.{keys[0]} would be ignored, since this fit ends with its linear start and runs no "
-                "Trainer. Leave it out, or train a network."
+                f"trainer.{min(self.settings.extra)} would be ignored, since this fit ends with its linear "
+                "start and runs no Trainer. Leave it out, or train a network."
             )
 
     def trainer(self, stage: str, epochs: int, callbacks: list[Callback]) -> Trainer:
         own: list[Callback] = [_InStep(f"{self.seed} {self.count}")]
-        own += [_Bar(stage)] if self.settings["progress"] else []
-        extras, where = self.extras(), placement(self.settings)
+        own += [_Bar(stage)] if self.settings.progress else []
+        extras, where = self.extras(), devices.placement(self.settings)
         callbacks = [*callbacks, *own, *extras.pop("callbacks", [])]
         try:
             trainer = Trainer(
@@ -87,10 +153,7 @@ class Stages:
             )
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise _refused(error) from error
-        # Lightning has no option for this. Its handler would turn SIGTERM into an exit with status 0.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        # Under DDP it would also ask after that handler in every step, and so wait for the GPU.
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        leave_signals_alone(trainer)
         return trainer
 
     def fit(
@@ -103,6 +166,24 @@ class Stages:
                 trainer.fit(module, feed, **options)
             except MisconfigurationException as error:
                 raise _refused(error) from error
+
+
+def make(config: Any, base: type, **defaults: Any) -> Any:
+    """A Lightning callback, logger or profiler: itself, or made from its config if that names a `base`."""
+    noun = base.__name__.lower()
+    if isinstance(config, base):
+        return config
+    if not isinstance(config, Mapping) or "_target_" not in config:
+        raise InputError(f"Give each {noun} as {{_target_: its class, and its arguments}}, not {config!r}.")
+    arguments = defaults | {key: value for key, value in config.items() if key != "_target_"}
+    part = build_part(PartConfig(config["_target_"], arguments), base, noun)
+    problem = f"Cannot make the {noun} {config['_target_']}"
+    if not issubclass(part.kind, base):
+        raise InputError(f"{problem}: it is not a Lightning {noun}.")
+    try:
+        return part.build()
+    except (ImportError, MisconfigurationException, TypeError, ValueError) as error:
+        raise InputError(f"{problem}: {error}") from None
 
 
 def _refused(error: Exception) -> InputError:

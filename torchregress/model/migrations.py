@@ -5,24 +5,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchregress.model.config import Spec
+from torchregress.model.table import directions
+from torchregress.tables import Encoder
+
+_METHOD_KEYS = ("name", "loss", "region", "members", "bend")
+_TRAINER_DEFAULTS = {
+    "max_epochs": None, "batch_size": None, "learning_rate": 0.01, "weight_decay": 0.8,
+    "validation_fraction": 0.1, "folds": 4, "precision": "32-true", "threads": 1,
+}  # fmt: skip
+"""The settings of format 1 that bear on a fit, with their defaults then."""
 
 
 def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a model file of any released version, as this release writes them."""
-    if saved["version"] < 2:
-        upgrade_tables(saved["spec"])
-        saved["state"] = {name.replace("units.", "scaler."): value for name, value in saved["state"].items()}
-        upgrade_network(saved["state"])
-    return saved
+    if saved["version"] >= 2:
+        return saved
+    spec, data = saved["spec"], saved["spec"]["data"]
+    encoder_state = _upgrade_encoder(data["encoder"])
+    encoder = Encoder.from_state(encoder_state)
+    # Checksums were kept only where rows did not recur.
+    fingerprints = data.get("fingerprints") and data["fingerprints"] | {"recurrence": 0.0}
+    schema = {"targets": data["targets"], "n_features": encoder.n_outputs, "continuous": encoder.continuous}
+    return {key: value for key, value in saved.items() if key != "spec"} | {
+        "method": _upgrade_method(spec, encoder),
+        "schema": schema | {"roles": data.get("given", [])},
+        "metadata": _upgrade_metadata(spec),
+        "table": {"encoder": encoder_state, "fingerprints": fingerprints},
+        "state": _upgrade_state(saved["state"], spec, encoder),
+    }
 
 
-def upgrade_network(state: dict[str, Tensor]) -> None:
-    """Add the targets' powers and the outputs' limits, in place. Limits need training rows, so are open."""
+def _upgrade_encoder(encoder: dict[str, Any]) -> dict[str, Any]:
+    # It took every time for UTC or converted it to that, and any of its numbers may have been a duration.
+    return encoder | {
+        "clocks": {name: {"zone": None, "offsets": [0.0], "strict": False} for name in encoder["cycles"]},
+        "durations": [name for name in encoder["numbers"] if name not in encoder["cycles"]],
+        "spellings": {},
+    }
+
+
+def _upgrade_method(spec: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
+    method, calibration, constraint = spec["method"], spec["calibration"], spec["constraint"]
+    backbone = dict(spec["backbone"])
+    if "increasing" in backbone:
+        backbone["signs"] = directions(encoder, backbone.pop("increasing"), backbone.pop("decreasing"))
+    region = method["region"] if calibration["name"] in ("auto", "none") else calibration
+    return {
+        "name": method["name"],
+        "loss": _part(method | {"name": method["loss"]}, *_METHOD_KEYS),
+        "backbone": _part(backbone),
+        "calibrator": _part(region, "mondrian", "law"),
+        "recalibration": _part({"name": calibration["law"]}) if calibration.get("law") else None,
+        "constraint": {key: constraint.get(key) for key in ("low", "high", "total")}
+        | {
+            "spectral_norm": constraint.get("spectral_norm") or None,
+            "inferred": constraint["name"] == "none",
+        },
+        "members": method["members"],
+        "bend": method["bend"],
+        "calibrate": calibration["name"] != "none",
+        "by_group": calibration["mondrian"],
+    } | {key: spec[key] for key in ("coverage", "point", "seed")}
+
+
+def _part(config: dict[str, Any], *others: str) -> dict[str, Any]:
+    arguments = {key: value for key, value in config.items() if key not in ("name", *others)}
+    return {"name": config["name"], "arguments": arguments, "own": False}
+
+
+def _upgrade_metadata(spec: dict[str, Any]) -> dict[str, Any]:
+    """The options that made the model were not recorded, so they are its settings, with what training chose."""
+    data, dataset, trainer = spec["data"], spec["dataset"], spec["trainer"]
+    options = {group: spec[group] for group in ("backbone", "constraint", "calibration")}
+    options |= {f"method.{key}": value for key, value in spec["method"].items() if key != "name"}
+    options |= {
+        f"trainer.{key}": trainer[key] for key, usual in _TRAINER_DEFAULTS.items() if trainer[key] != usual
+    }
+    return {
+        "options": options | {"point": spec["point"]},
+        "dataset": dataset | data.get("roles", {}),
+        "flat": data.get("flat", len(data["targets"]) == 1),
+        "named": data.get("named", "design" not in dataset),
+        "posterior": data.get("posterior", False),
+    }
+
+
+def _upgrade_state(old: dict[str, Tensor], spec: dict[str, Any], encoder: Encoder) -> dict[str, Tensor]:
+    """Limits on the outputs and the targets' range need the training rows, so those stay open."""
+    state = {name.replace("units.", "scaler."): value for name, value in old.items()}
     for name in [name for name in state if name.endswith("scaler.knee")]:
         state[name.replace("knee", "power")] = torch.zeros_like(state[name])
-    gain = state["backbone.gain"]
-    state["backbone.limits"] = torch.stack([torch.full_like(gain, end) for end in (-torch.inf, torch.inf)])
+    for name, like in (("backbone.limits", state["backbone.gain"]), ("limits.seen", state["scaler.centre"])):
+        state[name] = torch.stack([torch.full_like(like, end) for end in (-torch.inf, torch.inf)])
+    applied = spec["constraint"]["name"] == "none" and not encoder.linear
+    limits = spec["data"].get("limits") if applied else None
+    for name in ("non_negative", "whole"):
+        state[f"limits.{name}"] = torch.tensor(
+            limits[name] if limits else len(state["scaler.centre"]) * [False]
+        )
+    return state
 
 
 _REACH = 1e4
@@ -36,15 +117,3 @@ def upgrade_posterior(own: dict[str, Any]) -> None:
     summaries["low"] = centre - _REACH * summaries["spread"]
     summaries["high"] = centre + _REACH * summaries["spread"]
     own |= {"probe": None, "resemblance": None, "success": None}
-
-
-def upgrade_tables(spec: Spec) -> None:
-    """Add what format 2 remembers of a table, in place, so that new rows are read as before."""
-    spec["dataset"].setdefault("missing", None)
-    encoder = spec["data"]["encoder"]
-    # It took every time for UTC or converted it to that, and any of its numbers may have been a duration.
-    encoder["clocks"] = {
-        name: {"zone": None, "offsets": [0.0], "strict": False} for name in encoder["cycles"]
-    }
-    encoder["durations"] = [name for name in encoder["numbers"] if name not in encoder["cycles"]]
-    encoder["spellings"] = {}

@@ -1,153 +1,188 @@
 """The model before calibration: its predictions, in the user's units."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from torchregress._utils.batches import Batch
+from torchregress._utils.batches import Batch, split
 from torchregress._utils.errors import InputError
-from torchregress.calibration import PITRecalibration, VarianceScaling
+from torchregress.backbones import Backbone
+from torchregress.constraints import ProportionsHead, RangeHead, SpectralNormWrapper
 from torchregress.distributions import Law
 from torchregress.distributions.mixed import WithPointMasses
 from torchregress.distributions.point_masses import PointMasses
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.distributions.wrappers import Deferred
 from torchregress.losses import Objective
-from torchregress.model.checks import check_roles
-from torchregress.model.coefficients import coefficients
-from torchregress.model.config import Spec
-from torchregress.model.encoding import encode, roles
-from torchregress.model.heads import build_head
-from torchregress.model.parts import build_backbone, build_loss, construct, has_law
-from torchregress.model.targets import within_reach
-from torchregress.predictions import Point, Prediction, in_units
-from torchregress.tables import Encoder, Rows
+from torchregress.model.checks import check_roles, roles
+from torchregress.model.embedding import Embedding, Readout
+from torchregress.model.method import Method
+from torchregress.model.targets import Limits, scale
+from torchregress.predictions import Point, Prediction
 
 ROWS_AT_ONCE = 2048
 
 _OUTPUTS_AT_ONCE = 2**20
 _OUTPUTS_HELD = 2**25
-"""Beyond this many outputs in all, a law keeps its rows' inputs and predicts in pieces."""
+"""Beyond this many outputs in all, a distribution keeps its rows' inputs and predicts in pieces."""
 
 _INPUTS = ("x", "exposure", "x_error")
 """What a prediction may depend on. Anything else is known for calibration rows but not for new ones."""
 
-_RECALIBRATIONS = {kind.__name__: kind for kind in (PITRecalibration, VarianceScaling)}
+
+@dataclass(frozen=True)
+class Schema:
+    """What a model's size depends on, besides its method.
+
+    Attributes:
+        targets: The targets' names.
+        n_features: The number of features of each member.
+        continuous: The features that are numbers with more than two values.
+        roles: The optional entries of a `Batch` that training had, such as "exposure".
+        point_masses: The most point masses of any target.
+        input_shape: The shape of one row's inputs, if an `Embedding` turns those into the features.
+    """
+
+    targets: Sequence[str]
+    n_features: int
+    continuous: Sequence[int] = field(default_factory=list)
+    roles: Sequence[str] = field(default_factory=list)
+    point_masses: int = 0
+    input_shape: Sequence[int] | None = None
 
 
 class Predictor(nn.Module):
-    """encoder → backbone → head → loss → prediction.
+    """embedding → backbone → head → loss → prediction.
+
+    Its methods take rows in the user's units, as `batch` reads them.
 
     Args:
-        spec: A composed config, with the result of `describe` under "data".
+        method: Its parts, with every setting that training chooses filled in.
+        schema: The sizes of the data.
+        embedding: What turns inputs into features, unless they are features already.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, method: Method, schema: Schema, embedding: Embedding | None = None) -> None:
         super().__init__()
-        self.spec = spec
-        self.encoder = Encoder.from_state(spec["data"]["encoder"])
-        self.targets = spec["data"]["targets"]
-        d = len(self.targets)
-        self.scaler = TargetScaler(d)
-        count = spec["data"].get("point_masses")
-        self.masses = PointMasses(d, count) if count else None
-        self.loss = build_loss(spec, self.encoder.n_outputs, d)
-        self.backbone = build_backbone(spec, self.encoder, self.loss, d)
-        self.head = None if has_law(self.loss) else build_head(spec["constraint"], self.scaler)
-        name = spec["calibration"].get("law")
-        self.recalibration = construct("recalibration", _RECALIBRATIONS, {"name": name}, {}) if name else None
+        self.method, self.schema, self.embedding = method, schema, embedding
+        self.targets = list(schema.targets)
+        p, d = schema.n_features, len(self.targets)
+        self.scaler, self.limits = TargetScaler(d), Limits(d)
+        self.masses = PointMasses(d, schema.point_masses) if schema.point_masses else None
+        self.loss = method.build_loss(p, d)
+        sizes = {"p": p, "outputs": self.loss.n_outputs(d), "locations": self.loss.n_locations(d)}
+        sizes["members"] = method.members
+        self.backbone: Backbone = (
+            Readout(**sizes)
+            if method.own_backbone
+            else method.backbone.build(**sizes, continuous=schema.continuous)
+        )
+        if method.constraint.spectral_norm is not None:
+            SpectralNormWrapper(self.backbone, cap=method.constraint.spectral_norm)
+        self.recalibration = None if method.recalibration is None else method.recalibration.build()
 
     @property
     def device(self) -> torch.device:
-        return self.scaler.centre.device
+        return self.backbone.gain.device
 
     @property
     def censored(self) -> bool:
         """Whether the training rows said which targets were censored."""
-        return "lower" in self.spec["data"].get("given", ())
+        return "lower" in self.schema.roles
 
     @property
-    def limits(self) -> Spec | None:
-        """What the targets have kept to, unless a range is declared or the model is a plain line."""
-        free = self.spec["constraint"]["name"] == "none" and not self.encoder.linear
-        return self.spec["data"].get("limits") if free else None
+    def objective(self) -> Objective:
+        return Objective.of(self.loss)
 
-    def batch(self, rows: Rows) -> Batch:
-        """Rows in training units, on the model's device."""
-        check_roles(self.spec, self.loss, rows)
-        needed = set(self.spec["data"].get("given", ())).intersection(_INPUTS)
-        if missing := needed - roles(rows):
+    @property
+    def head(self) -> RangeHead | None:
+        """What keeps a point or quantiles within the constraint, in training units.
+
+        A distribution needs none, since `scaler` maps it into the range.
+        """
+        constraint, scaler, ends = self.method.constraint, self.scaler, self.scaler.range
+        if self.loss.predicts == "distribution" or constraint.range(len(self.targets)).isinf().all():
+            return None
+        units = {"centre": scaler.centre, "spread": scaler.spread}
+        if constraint.total is not None:
+            return ProportionsHead(nn.Identity(), constraint.total, ends.softness, **units)
+        return RangeHead(nn.Identity(), ends.low, ends.high, ends.softness, **units)
+
+    def embed(self, batch: Batch) -> Batch:
+        """The rows with features in place of their inputs `x`."""
+        return batch if self.embedding is None else batch | {"x": self.embedding.features(batch["x"])}
+
+    def batch(self, rows: Any) -> Batch:
+        """Rows as a `Batch` whose `x` holds features. Here they must be so already: see `embed`."""
+        return rows
+
+    def scale(self, batch: Batch) -> Batch:
+        """Rows with their targets in training units."""
+        return scale(batch, self.scaler, self.masses)
+
+    def inputs(self, rows: Any) -> Batch:
+        """What predictions depend on, on the model's device."""
+        batch = self.batch(rows)
+        check_roles(self.method, self.loss, batch)
+        if missing := set(self.schema.roles).intersection(_INPUTS) - roles(batch):
             role = min(missing)
             neutral = "1 for a rate" if role == "exposure" else "0 for exact features"
             raise InputError(f"The model was trained with {role}, so it needs it here too. Give {neutral}.")
-        batch = encode(rows, self.encoder, self.scaler)
-        return {name: value.to(self.backbone.gain) for name, value in batch.items()}
-
-    def inputs(self, rows: Rows) -> Batch:
-        """The part of `batch` that predictions depend on."""
-        return {name: value for name, value in self.batch(rows).items() if name in _INPUTS}
+        return {name: batch[name].to(self.backbone.gain) for name in _INPUTS if name in batch}
 
     @torch.no_grad()
-    def outputs(self, batch: Batch) -> Tensor:
+    def outputs(self, inputs: Batch) -> Tensor:
         """Each member's raw outputs, (members, n, outputs)."""
-        each = [
-            Objective.of(self.loss).outputs(self.backbone, piece, self.head) for piece in self._pieces(batch)
-        ]
+        objective, head = self.objective, self.head
+        each = [objective.outputs(self.backbone, piece, head) for piece in self._pieces(inputs)]
         outputs = torch.cat(each, 1).detach()
         if outputs.sum().isnan() and (broken := int(outputs.isnan().any(-1).any(0).sum())):
             raise InputError(f"The network gives NaN for {broken} rows. Check them for extreme values.")
         return outputs
 
-    def predict(self, rows: Rows) -> Prediction:
-        """The members' pooled law, quantiles or point."""
+    def predict(self, rows: Any) -> Prediction:
+        """The members' pooled distribution, quantiles or point."""
         return self._prediction(self.inputs(rows))
 
-    def law(self, rows: Rows) -> Law:
+    def law(self, rows: Any) -> Law:
         """The predictive distribution, which carries no guarantee."""
         if isinstance(prediction := self.predict(rows), Law):
             return prediction
-        raise InputError(
-            f"method={self.spec['method']['name']} predicts no distribution. "
-            "Use method=mdn or method=gaussian."
-        )
+        raise InputError(f"{self.method} predicts no distribution. Use method=mdn or method=gaussian.")
 
-    def point(self, rows: Rows) -> Tensor:
-        """The mean, or what the spec's `point` names: (n, d)."""
-        value = self._within_reach(self.predict(rows).point(self.spec["point"]))
-        if not self.limits:
-            return value
-        return value.clamp(min=0).where(value.new_tensor(self.limits["non_negative"]).bool(), value)
+    def point(self, rows: Any) -> Tensor:
+        """The mean, or what the method's `point` names: (n, d)."""
+        return self.limits.point(self.predict(rows).point(self.method.point))
 
-    def quantiles(self, rows: Rows, levels: list[float]) -> Tensor:
+    def quantiles(self, rows: Any, levels: list[float]) -> Tensor:
         """The model's own quantiles of each target, uncalibrated: (n, levels, d)."""
-        if "expectiles" in self.spec["method"]:
+        if self.loss.predicts == "expectiles":
             raise InputError("This method predicts expectiles, which are not quantiles. Use method=quantile.")
         return self.predict(rows).quantile(levels)
 
-    def expectiles(self, rows: Rows, levels: list[float]) -> Tensor:
+    def expectiles(self, rows: Any, levels: list[float]) -> Tensor:
         """Each target's expectiles, (n, levels, d)."""
-        if "expectiles" not in self.spec["method"]:
+        if self.loss.predicts != "expectiles":
             raise InputError("This method predicts no expectiles. Use method=expectile.")
         return self.predict(rows).quantile(levels)
 
-    def survival(self, rows: Rows, times: list[float]) -> Tensor:
-        """P(Y > t) under the model's own law, uncalibrated: (n, times, d)."""
+    def survival(self, rows: Any, times: list[float]) -> Tensor:
+        """P(Y > t) under the model's own distribution, uncalibrated: (n, times, d)."""
         at = torch.tensor(times, dtype=torch.float64, device=self.device)
         if at.ndim != 1 or at.isnan().any():
             raise InputError(f"The times must be a list of numbers, not {times}.")
         return 1 - self.law(rows).cdf(at[:, None, None]).transpose(0, 1)
 
     @torch.no_grad()
-    def uncertainty(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The aleatoric and epistemic variance, each (n, d). For a law they add up to its variance.
+    def uncertainty(self, rows: Any) -> tuple[Tensor, Tensor]:
+        """The aleatoric and epistemic variance, each (n, d). For a distribution they add up to its variance.
 
-        The first is the mean of the members' variances, NaN for a method with no law. The second is the
-        variance of their means.
+        The first is the mean of the members' variances, NaN for a method with no distribution. The second is
+        the variance of their means.
         """
         outputs = self.outputs(self.inputs(rows))
         members = [self._in_units(member) for member in self.loss.predict_members(outputs)]
@@ -159,29 +194,21 @@ class Predictor(nn.Module):
         factor = (pooled.variance / (aleatoric + epistemic)).nan_to_num(1, 1)
         return factor * aleatoric, factor * epistemic
 
-    def coefficients(self) -> pd.DataFrame:
-        """A linear model in the user's units, with a row for each term and a column for each target.
+    def far_outside(self, rows: Any) -> Tensor:
+        """Whether each row is unlike the training rows, so that its prediction may fail: bool, (n,)."""
+        x = self.batch(rows)["x"]
+        if self.embedding is None:
+            return torch.zeros(len(x), dtype=torch.bool, device=x.device)
+        return self.embedding.far_outside(x)
 
-        Methods for counts, amounts and times give them on the scale of log y. Quantiles have a column for
-        each target and level. For a target with point masses they approximate the average partial effects.
-        """
-        line = (self.scaler.centre, self.scaler.spread) if self.masses is None else self.masses.line.unbind()
-        return coefficients(self.backbone, self.loss, self.encoder, line, self.targets)
+    def _pieces(self, inputs: Batch) -> Iterator[Batch]:
+        return split(inputs, min(ROWS_AT_ONCE, 1 + _OUTPUTS_AT_ONCE // self.backbone.intercepts.numel()))
 
-    def _within_reach(self, values: Tensor) -> Tensor:
-        seen = self.spec["data"].get("range")
-        return values if seen is None else within_reach(seen, values)
-
-    def _pieces(self, batch: Batch) -> Iterator[Batch]:
-        size = min(ROWS_AT_ONCE, 1 + _OUTPUTS_AT_ONCE // self.backbone.intercepts.numel())
-        pieces = zip(*(value.split(size) for value in batch.values()), strict=True)
-        return (dict(zip(batch, piece, strict=True)) for piece in pieces)
-
-    def _prediction(self, batch: Batch, view: Callable[[Any], Any] = lambda same: same) -> Prediction:
+    def _prediction(self, inputs: Batch, view: Callable[[Any], Any] = lambda same: same) -> Prediction:
         width = self.backbone.intercepts.numel()
-        if has_law(self.loss) and (len(batch["x"]) - 1) * width > _OUTPUTS_HELD:
-            return Deferred(partial(self._prediction, view=view), batch, 1 + _OUTPUTS_AT_ONCE // width)
-        return view(self._in_units(self._pooled(self.outputs(batch))))
+        if self.loss.predicts == "distribution" and (len(inputs["x"]) - 1) * width > _OUTPUTS_HELD:
+            return Deferred(partial(self._prediction, view=view), inputs, 1 + _OUTPUTS_AT_ONCE // width)
+        return view(self._in_units(self._pooled(self.outputs(inputs))))
 
     @torch.no_grad()
     def _pooled(self, outputs: Tensor) -> Prediction:
@@ -191,13 +218,12 @@ class Predictor(nn.Module):
             return prediction
         return self.recalibration(prediction)
 
-    def _in_units(self, prediction: Prediction) -> Prediction:
-        if isinstance(prediction, Law) and self.masses is not None:
+    def _in_units(self, prediction: Any) -> Prediction:
+        if self.masses is not None:
             return WithPointMasses(prediction, self.scaler, self.masses)
-        prediction = in_units(prediction, self.scaler)
-        if self.head is None or isinstance(prediction, Law):
+        prediction = prediction.transformed(self.scaler)
+        if (head := self.head) is None:
             return prediction
-        prediction = replace(prediction, low=self.scaler.range.low, high=self.scaler.range.high)
-        if isinstance(prediction, Point):
-            return replace(prediction, value=self.head.exact(prediction.value))
-        return replace(prediction, values=self.head.exact(prediction.values))
+        name = "value" if isinstance(prediction, Point) else "values"
+        exact = {name: head.exact(getattr(prediction, name))}
+        return replace(prediction, low=self.scaler.range.low, high=self.scaler.range.high, **exact)

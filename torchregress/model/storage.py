@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,37 +15,71 @@ from torch.overrides import TorchFunctionMode
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
-from torchregress.model import Model, build
+from torchregress.model.embedding import Embedding, input_facts
+from torchregress.model.method import Method
 from torchregress.model.migrations import upgrade
+from torchregress.model.model import Model, seeded
+from torchregress.model.predictor import Schema
+from torchregress.model.table import TableModel
+from torchregress.tables import Encoder
 
 FORMAT_VERSION = 2
 
 _FORMATS = {"model": "torchregress", "checkpoint": "torchregress checkpoint"}
 
 
-def save_model(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write the spec, the weights and their calibration, atomically."""
+def save_model(model: Model, path: str | os.PathLike[str], **more: Any) -> None:
+    """Write the model's description, its weights and their calibration, and any `more` entries, atomically."""
     state = {name: value.cpu() for name, value in model.state_dict().items()}
-    write_tensors(path, "model", {"spec": model.spec, "state": state})
+    write_tensors(path, "model", model.description() | {"state": state} | more)
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
-    """Read a model onto the CPU. Nothing in the file is imported or run."""
+def load_model(path: str | os.PathLike[str], **own: Any) -> Model:
+    """Read a model onto the CPU. Nothing in the file is imported or run.
+
+    Args:
+        own: The user's own `backbone`, `loss` or `calibrator`, if the model has one: an instance or a class.
+    """
     if Path(path).is_dir():
         raise InputError(f"{path} is a folder. A run's model is its model.pt.")
     saved = read_tensors(path, "model")
     try:
         saved = upgrade(saved)
-        with _Budget(saved["state"]):
-            model = build(saved["spec"])
+        model = rebuild(saved, saved["state"], **own)
         model.load_state_dict(saved["state"])
     except InputError as error:
-        raise InputError(f"{path} names a part that is not available here. {error}") from error
+        raise InputError(f"Cannot open {path}. {error}") from error
     except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        if given := [role for role, part in own.items() if part is not None]:
+            raise InputError(
+                f"The weights in {path} do not fit the {' or the '.join(given)} that you gave. "
+                f"Make it as for training. {error}"
+            ) from error
         raise InputError(
             f"The settings and weights in {path} do not make a model. Restore the file, or train again."
         ) from error
     return model
+
+
+def rebuild(
+    description: Mapping[str, Any],
+    state: Mapping[str, Tensor],
+    embedding: Embedding | None = None,
+    **own: Any,
+) -> Model:
+    """The untrained model of a `Model.description`, provided that `state` is large enough to fill it."""
+    method, schema = Method.from_state(description["method"], **own), Schema(**description["schema"])
+    if schema.input_shape is not None and embedding is None:
+        with seeded(method.seed):
+            embedding = Embedding.of(method, **input_facts(schema.input_shape))
+    with _Budget(state):
+        model = Model.build(method, schema, embedding and embedding.resize(schema.n_features))
+    model.metadata = dict(description["metadata"])
+    if (table := description.get("table")) is None:
+        return model
+    return TableModel.of(
+        model, table["encoder"] and Encoder.from_state(table["encoder"]), table["fingerprints"]
+    )
 
 
 def write_tensors(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
@@ -106,7 +140,7 @@ class _Budget(TorchFunctionMode):
     _SHAPED = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.arange)
     _SQUARE = (torch.eye, torch.tril_indices, torch.triu_indices)
 
-    def __init__(self, state: dict[str, Tensor]) -> None:
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
         super().__init__()
         # A tensor's shape may claim more than its storage holds, and tensors may share one.
         storages = (value.untyped_storage() for value in state.values())

@@ -17,10 +17,10 @@ from torchregress.cli.folders import REPORT, RESULTS, RunFolder, read_json, writ
 from torchregress.cli.jobs import account
 from torchregress.cli.launching import launch
 from torchregress.cli.provenance import code_digest
+from torchregress.methods.config import Spec, compose
 from torchregress.methods.devices import accelerator, shared
 from torchregress.methods.fitting import reproducible
 from torchregress.methods.options import lightning_options
-from torchregress.model.config import Spec, compose
 from torchregress.report import write_suite_report
 
 

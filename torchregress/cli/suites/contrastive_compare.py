@@ -14,8 +14,8 @@ from torchregress.cli.suites import trainer_options
 from torchregress.data.synthetic import pseudo_experiments
 from torchregress.data.synthetic.pseudo_experiments import HIGH, LOW
 from torchregress.inference import Posterior, PosteriorEstimator
+from torchregress.methods.config import Spec, compose
 from torchregress.metrics import sbc_uniformity_pvalue, simulation_based_calibration_ranks, tarp_coverage
-from torchregress.model.config import Spec, compose
 
 KEYS = ("Method",)
 

@@ -12,8 +12,8 @@ from torchregress.cli.sources import design
 from torchregress.cli.suites import variant
 from torchregress.data.synthetic.multivariate import KnownDensity
 from torchregress.methods import fit
+from torchregress.methods.config import Spec
 from torchregress.model import Model
-from torchregress.model.config import Spec
 from torchregress.regions import Box, Region
 from torchregress.tables import Rows
 

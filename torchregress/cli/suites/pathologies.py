@@ -20,8 +20,8 @@ from torchregress.cli.suites import variant
 from torchregress.data.synthetic.pathologies import Pathology
 from torchregress.losses import Loss
 from torchregress.methods import fit
+from torchregress.methods.config import Spec
 from torchregress.model import Model
-from torchregress.model.config import Spec
 from torchregress.model.encoding import roles
 from torchregress.tables import Rows
 
