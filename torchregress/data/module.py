@@ -12,7 +12,7 @@ from torchregress.data.splits import TensorSplits
 from torchregress.data.streaming import Remainder
 from torchregress.model import Model
 from torchregress.model.table import TableModel, as_batch, fingerprints
-from torchregress.tables import Encoder, Rows, split_rows
+from torchregress.tables import Encoder, Rows, require_distinct_groups, split_rows
 
 
 class RegressionDataModule(TensorSplits):
@@ -59,6 +59,8 @@ class RegressionDataModule(TensorSplits):
                 "backbone=linear solves on all rows at once, but this table is read in batches. "
                 "Raise trainer.rows_in_memory, or use backbone=mlp."
             )
+        if by_group:
+            require_distinct_groups(rows)
         apart = replace(rows, group=None) if by_group else rows
         split = split_rows(
             apart,

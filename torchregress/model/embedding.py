@@ -1,14 +1,15 @@
 """From inputs of any shape to features: a user's own network, and the output layer that is added to it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError
-from torchregress._utils.precision import Conversion, promoted, unrounded
+from torchregress._utils.precision import Conversion, full_precision, promoted, unrounded
 from torchregress.backbones import Backbone, BatchedLinear
 from torchregress.constraints import SpectralNormWrapper
 from torchregress.model.method import Method
@@ -83,11 +84,8 @@ class Embedding(nn.Module):
     @torch.no_grad()
     def probe(self, x: Tensor) -> Self:
         """`resize` to the features that some inputs give, which also completes any lazy layers."""
-        modes = {layer: layer.training for layer in self.modules()}
-        self.eval()
-        widths = [self._features(network, x).shape[1] for network in self.networks]
-        for layer, training in modes.items():
-            layer.training = training
+        with evaluation_mode(self):
+            widths = [self._features(network, x).shape[1] for network in self.networks]
         return self.resize(widths[0])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -100,15 +98,10 @@ class Embedding(nn.Module):
         """`forward` for prediction: in evaluation mode, in the networks' own precision, and finite."""
         if x.is_floating_point() and not x.isfinite().all():
             raise InputError("The inputs hold NaN or infinite values. Fill them in, or leave those rows out.")
-        modes = {layer: layer.training for layer in self.modules()}
         pieces = x.split(min(max(INPUTS_AT_ONCE // max(x.shape[1:].numel(), 1), 1), ROWS_AT_ONCE))
-        try:
-            with torch.autocast(self._place(x[:0]).device.type, enabled=False):
-                features = torch.cat([self.eval()(piece).to(x.device) for piece in pieces])
-                return features.nan_to_num(0).clamp(-MAX_FEATURE, MAX_FEATURE)
-        finally:
-            for layer, training in modes.items():
-                layer.training = training
+        with evaluation_mode(self), full_precision():
+            features = torch.cat([self(piece).to(x.device) for piece in pieces])
+        return features.nan_to_num(0).clamp(-MAX_FEATURE, MAX_FEATURE)
 
     def train(self, mode: bool = True) -> Self:
         """Frozen layers stay in evaluation mode, or else their batch statistics would still change."""
@@ -191,6 +184,19 @@ class Readout(Backbone):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.unflatten(-1, (-1, self.slopes.shape[1])).transpose(0, 1))
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and each of its layers back in its own mode afterwards."""
+    training = [layer for layer in module.modules() if layer.training]
+    try:
+        for layer in training:
+            layer.training = False
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
 
 
 def input_facts(shape: Sequence[int]) -> dict[str, Any]:

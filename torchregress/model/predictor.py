@@ -19,7 +19,7 @@ from torchregress.distributions.scaling import TargetScaler
 from torchregress.distributions.wrappers import Deferred
 from torchregress.losses import Objective
 from torchregress.model.checks import check_roles, roles
-from torchregress.model.embedding import Embedding, Readout
+from torchregress.model.embedding import Embedding, Readout, evaluation_mode
 from torchregress.model.method import Method
 from torchregress.model.targets import Limits, scale
 from torchregress.predictions import Point, Prediction
@@ -138,7 +138,8 @@ class Predictor(nn.Module):
     def outputs(self, inputs: Batch) -> Tensor:
         """Each member's raw outputs, (members, n, outputs)."""
         objective, head = self.objective, self.head
-        each = [objective.outputs(self.backbone, piece, head) for piece in self._pieces(inputs)]
+        with evaluation_mode(self.backbone):
+            each = [objective.outputs(self.backbone, piece, head) for piece in self._pieces(inputs)]
         outputs = torch.cat(each, 1).detach()
         if outputs.sum().isnan() and (broken := int(outputs.isnan().any(-1).any(0).sum())):
             raise InputError(f"The network gives NaN for {broken} rows. Check them for extreme values.")

@@ -15,7 +15,7 @@ from torchregress.distributions import Law
 from torchregress.losses import Likelihood
 from torchregress.model.method import Method
 from torchregress.model.model import Model
-from torchregress.tables import Encoder, Header, Rows, originals
+from torchregress.tables import Encoder, Header, Rows, originals, require_distinct_groups
 
 _KEPT, _FEWEST_MATCHES = 256, 10
 _MOST_TRAINED = 0.3
@@ -55,6 +55,8 @@ class TableModel(Model):
 
     def recalibrate(self, rows: Rows, coverage: float | None = None, **shift: Any) -> None:
         """`calibrate`, on rows that the user brings after training."""
+        if self.method.by_group:
+            require_distinct_groups(rows)
         if self.fingerprints and rows.y is not None:
             _require_unseen(self.fingerprints, _checksums(rows, self.encoder))
         self.calibrate(rows, coverage, **shift)
