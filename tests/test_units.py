@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from torchregress.distributions import GaussianMixture
 from torchregress.distributions.point_masses import PointMasses
 from torchregress.distributions.scaling import TargetScaler
-from torchregress.predictions import in_units
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +41,7 @@ def test_a_faint_wide_component_does_not_rule_the_mean(skewed):
     factors = torch.tensor([3.0, 0.2])[None, :, None, None] * torch.eye(2)
     law = GaussianMixture(torch.tensor([[0.0, -10.0]]), torch.ones(1, 2, 2), factors)
     plain = GaussianMixture(torch.zeros(1, 1), torch.ones(1, 1, 2), factors[:, :1])
-    faint, without = (in_units(each, scaler).mean[0, 0].item() for each in (law, plain))
+    faint, without = (each.transformed(scaler).mean[0, 0].item() for each in (law, plain))
     assert faint == pytest.approx(without, rel=0.05)
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from torchregress._utils.conformal import require_levels
 from torchregress._utils.errors import InputError
+from torchregress._utils.precision import portable
 from torchregress.distributions.law import Law
 from torchregress.distributions.scaling import TargetScaler
 
@@ -162,7 +163,7 @@ def _in_units(prediction: Point | Quantiles, centre: Tensor, scaler: TargetScale
     low, high = (
         scaler.decode(torch.as_tensor(end).to(scaler.centre)) for end in (prediction.low, prediction.high)
     )
-    scale = torch.as_tensor(prediction.scale, dtype=torch.float64, device=scaler.centre.device)
+    scale = torch.as_tensor(portable(prediction.scale), dtype=torch.float64, device=scaler.centre.device)
     return {"scale": scale * scaler.log_slope(centre).exp(), "low": low, "high": high}
 
 

@@ -21,7 +21,7 @@ from torchregress.calibration import (
 from torchregress.distributions import Ensemble, GaussianMixture, as_law
 from torchregress.distributions.family import Poisson, Tweedie
 from torchregress.distributions.scaling import TargetScaler
-from torchregress.predictions import Point, Quantiles, in_units
+from torchregress.predictions import Point, Quantiles
 
 BANDS = [SplitConformal, CQR, JointBox]
 KINDS = [*BANDS, CTI, partial(CTI, per_row=True), EllipsoidConformal]
@@ -76,7 +76,7 @@ def test_results_ignore_the_batch_and_the_random_state(kind, d, mixture):
 def test_results_follow_the_units(kind, mixture):
     law, scaler = mixture(200, 2, 2), TargetScaler(2)
     scaler.centre.copy_(torch.tensor([1e9, 0])), scaler.spread.copy_(torch.tensor([1e6, 1e-6]))
-    y, plain, moved = law.sample(), in_units(law, TargetScaler(2)), in_units(law, scaler)
+    y, plain, moved = law.sample(), law.transformed(TargetScaler(2)), law.transformed(scaler)
     expected = scaler.decode(torch.stack(kind().calibrate(plain, y).predict_interval(plain[:5])))
     found = torch.stack(kind().calibrate(moved, scaler.decode(y)).predict_interval(moved[:5]))
     assert ((found - expected).abs() / scaler.spread).max() < 0.02

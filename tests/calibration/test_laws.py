@@ -13,7 +13,7 @@ from torchregress.distributions import Ensemble, GaussianMixture, Law, Scalar, a
 from torchregress.distributions.family import InverseGaussian, Poisson, Tweedie, ZeroInflatedPoisson
 from torchregress.distributions.mixture import mixture_log_prob
 from torchregress.distributions.scaling import TargetScaler
-from torchregress.predictions import Quantiles, in_units
+from torchregress.predictions import Quantiles
 
 LEVELS = torch.tensor([1e-4, 0.05, 0.5, 0.9, 0.9999], dtype=torch.float64)[:, None, None]
 FAMILIES = {
@@ -127,7 +127,7 @@ def test_modes():
     ],
 )
 def test_warped_law_has_a_true_density_and_mean(base):
-    law = in_units(base(), warp(0.5))
+    law = base().transformed(warp(0.5))
     grid = 2 * torch.linspace(-12, 14, 4001).double().sinh()
     assert torch.trapezoid(law.log_prob(grid[:, None, None])[:, 0].exp(), grid) == pytest.approx(1, abs=1e-3)
     assert law.mean.item() == pytest.approx(2 * math.sinh(1) * math.exp(1.5**2 / 2), rel=1e-4)
@@ -139,14 +139,14 @@ def test_an_atom_keeps_its_mass_in_any_units():
     scaler = TargetScaler(1)
     scaler.spread.fill_(1000)
     base = Ensemble(FAMILIES["tweedie"], torch.zeros(1, 1, 1))
-    assert in_units(base, scaler).log_prob(torch.zeros(1, 1)).item() == pytest.approx(-2)
-    assert in_units(base, scaler).log_prob(torch.tensor([[1e3]])) == pytest.approx(
+    assert base.transformed(scaler).log_prob(torch.zeros(1, 1)).item() == pytest.approx(-2)
+    assert base.transformed(scaler).log_prob(torch.tensor([[1e3]])) == pytest.approx(
         base.log_prob(torch.ones(1, 1)) - math.log(1e3)
     )
 
 
 def test_quantiles_get_the_local_slope():
-    moved = in_units(Quantiles((0.1, 0.9), torch.tensor([[[-1.0], [1.0]]]), scale=3.0), warp())
+    moved = Quantiles((0.1, 0.9), torch.tensor([[[-1.0], [1.0]]]), scale=3.0).transformed(warp())
     assert moved.values.flatten().tolist() == pytest.approx([0, 2 * math.sinh(2)])
     assert moved.scale.item() == pytest.approx(3 * 2 * math.cosh(1))
 

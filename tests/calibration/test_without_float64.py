@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from tests.metrics.test_modules import CASES
 from torchregress import calibration, losses, metrics
 from torchregress.callbacks import ConformalCalibration, CoverageMonitor, VarianceCollapse
+from torchregress.distributions.point_masses import PointMasses
+from torchregress.distributions.scaling import TargetScaler
 from torchregress.predictions import Point, Quantiles
 
 DEVICE = torch.device("meta")
@@ -178,3 +180,15 @@ def test_the_callbacks():
     batches, module = [tuple(torch.randn(2, 40, 1))], Network()
     expected = answers(module)
     assert answers(module.to(DEVICE)) == pytest.approx(expected)
+
+
+def test_the_scaler_and_the_point_masses_stay_exact_on_the_cpu():
+    y = 1e9 + torch.randn(200, 1, dtype=torch.float64).clamp(min=0)
+    scaler, z = TargetScaler(1), torch.randn(5, 1)
+    scaler.fit(y)
+    masses = PointMasses.fit(y, [y.min()[None]], scaler)
+    expected = Point(z, z.exp()).transformed(scaler)
+    nn.ModuleList([scaler, masses]).to(DEVICE)
+    found = Point(placed(z), placed(z.exp())).transformed(scaler)
+    assert found.value.equal(expected.value) and found.scale.equal(expected.scale)
+    assert masses.tied(y).equal(y == 1e9)
