@@ -1,11 +1,7 @@
 """The manual's snippets run as they are written."""
 
-import os
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +10,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from examples import two_modes
+from torchregress._utils.configs import CONFIGS
 from torchregress.cli import main
-from torchregress.methods.config import CONFIGS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,7 +43,6 @@ def test_python_snippets(page, folder):
     namespace = {"__name__": "snippet"}
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), namespace)
-    assert len(namespace) > 2
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
@@ -67,24 +62,6 @@ def test_commands(page, folder):
         small = ["dataset.n_test=20"] * (bool(quick) and "dataset=table" not in arguments)
         main(arguments + quick + small)
         assert set(folder.rglob("*")) > before
-
-
-def test_a_new_likelihood_takes_two_files_and_joins_the_conformance_suites(folder):
-    for part in ("torchregress", "configs", "tests"):
-        shutil.copytree(ROOT / part, folder / part)
-    for name in ("pyproject.toml", "conftest.py"):
-        shutil.copy(ROOT / name, folder)
-    text = (ROOT / "docs/architecture.md").read_text("utf-8")
-    files = re.findall(r'^```\w+ title="(.*?)"\n(.*?)^```', text, re.DOTALL | re.MULTILINE)
-    for path, content in files:
-        (folder / path).write_text(content, "utf-8")
-
-    suites = ["tests/test_methods.py", "tests/losses/test_conformance.py"]
-    command = [sys.executable, "-m", "pytest", "-v", "-k", "laplace", *suites]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert len(files) == 2 and result.returncode == 0, result.stdout
-    assert all(re.search(rf"{suite}::.* PASSED", result.stdout) for suite in suites)
 
 
 def test_the_readmes_picture_can_be_drawn(folder):

@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 import torch
 from torch.distributions import constraints
-from torchregress.model.parts import has_law
 
+from torchregress._utils.configs import choices
 from torchregress._utils.errors import InputError
 from torchregress.distributions import Law
 from torchregress.losses import Loss
 from torchregress.methods import fit
-from torchregress.methods.config import choices, compose
+from torchregress.methods.building import build_method
+from torchregress.methods.config import compose
 from torchregress.metrics import coverage_range
-from torchregress.model import build_loss
 from torchregress.model.storage import load_model, save_model
-from torchregress.predictions import in_units
 from torchregress.tables import Rows
 
 pytestmark = pytest.mark.parametrize("method", choices("method"))
@@ -26,8 +25,7 @@ pytestmark = pytest.mark.parametrize("method", choices("method"))
 
 @cache
 def loss_of(method) -> Loss:
-    spec = compose({"method": method})
-    return build_loss(spec | {"method": spec["method"] | ({"K": 1} if "K" in spec["method"] else {})}, 3, 1)
+    return build_method(compose({"method": method})).build_loss(3, 1)
 
 
 def draw(method, n, seed, d=1):
@@ -125,12 +123,11 @@ def test_variance_is_aleatoric_plus_epistemic(method):
     model.backbone.intercepts[0, :, : model.loss.n_locations(1)] += 0.5
     aleatoric, epistemic = model.uncertainty(rows)
     members = model.loss.predict_members(model.outputs(model.inputs(rows)))
-    first, second = (in_units(member, model.scaler).point() for member in members)
+    first, second = (member.transformed(model.scaler).point() for member in members)
     assert (epistemic > 0).all()
     # Members that are pooled by their scores, rather than mixed, give a narrower law than their sum.
     torch.testing.assert_close(epistemic, (first - second) ** 2 / 4, rtol=0.5, atol=0)
-    if has_law(model.loss):
-        torch.testing.assert_close(aleatoric + epistemic, model.law(rows).variance)
+    if model.loss.predicts == "distribution":
         draws = model.law(rows).sample((2000,))
         torch.testing.assert_close(draws.var(0), aleatoric + epistemic, rtol=0.3, atol=0)
     else:

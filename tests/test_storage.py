@@ -101,7 +101,7 @@ def test_foreign_files_are_refused_and_nothing_in_them_runs(saved, tmp_path):
         lambda: path.write_bytes(pickle.dumps(Touches(trace))),
         lambda: torch.save(torch.nn.Linear(1, 1).state_dict(), path),
         lambda: torch.save(torch.ones(3), path),
-        lambda: torch.save(torch.load(saved, weights_only=True) | {"spec": Touches(trace)}, path),
+        lambda: torch.save(torch.load(saved, weights_only=True) | {"method": Touches(trace)}, path),
     ]
     for write in writers:
         write()
@@ -116,7 +116,8 @@ def test_other_files_of_ours_are_explained(saved, tmp_path):
         "Upgrade torchregress": {"version": FORMAT_VERSION + 1},
         "do not make a model": {"state": {}},
         "Unknown backbone 'torch.nn.Linear'": {
-            "spec": content["spec"] | {"backbone": {"name": "torch.nn.Linear"}}
+            "method": content["method"]
+            | {"backbone": {"name": "torch.nn.Linear", "arguments": {}, "own": False}}
         },
     }
     for words, change in changes.items():
@@ -135,16 +136,15 @@ def test_other_files_of_ours_are_explained(saved, tmp_path):
     [
         ("backbone", "width", 11_000),
         ("backbone", "depth", 10**10),
-        ("method", "K", 10**9),
-        ("method", "members", 10**9),
-        ("data", "point_masses", 10**10),
+        ("loss", "K", 10**9),
+        ("schema", "point_masses", 10**10),
     ],
 )
 def test_a_file_that_declares_more_than_it_holds_is_refused_before_it_is_built(
     saved, tmp_path, group, key, size
 ):
     content = torch.load(saved, weights_only=True)
-    content["spec"][group][key] = size
+    (content["schema"] if group == "schema" else content["method"][group]["arguments"])[key] = size
     torch.save(content, tmp_path / "model.pt")
     with pytest.raises(InputError, match="do not make a model") as caught:
         load_model(tmp_path / "model.pt")

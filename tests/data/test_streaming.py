@@ -6,7 +6,9 @@ import torch
 from torchregress._utils.errors import InputError
 from torchregress.data import RegressionDataModule, streaming
 from torchregress.methods import fit
+from torchregress.methods.building import build_method
 from torchregress.methods.config import compose
+from torchregress.methods.fitting import split_data
 from torchregress.tables import Roles, Rows
 
 N = 12_000
@@ -28,15 +30,21 @@ def streamed(tmp_path, monkeypatch):
         frame.to_parquet(path := tmp_path / "rows.parquet")
         rows, rest = streaming.read_rows(path, Roles(target="y", features="x", **roles), limit=1500)
         assert len(rows) <= 1500
-        spec = compose({"method": "gaussian", "trainer.progress": False} | dict(options))
-        return RegressionDataModule(rows, spec, rest)
+        config = compose({"method": "gaussian", "trainer.progress": False} | dict(options))
+        data = split_data(rows, build_method(config), config.trainer, rest)
+        data.config = config
+        return data
 
     return streamed
 
 
+def numbers_only(batch):
+    return {name: batch[name].float() for name in batch.keys() & {"x", "y", "weight"}}
+
+
 def trained(data):
     """The rows that train, known by their weight, which is their number."""
-    batches = list(data.train_dataloader())
+    batches = list(data.batches(None, numbers_only, 4, lambda n: 256)[0])
     return (torch.cat([batch["weight"] for batch in batches]).long() - 1).tolist()
 
 
@@ -67,14 +75,14 @@ def test_rows_without_targets_are_skipped_and_bad_ones_named(frame, streamed):
     assert min(trained(streamed(frame, weight="row"))) >= 3000
     frame["y"] = np.where(frame.index == 7776, -1, frame["site"])
     with pytest.raises(InputError, match="row 7777"):
-        streamed(frame, {"method": "poisson"})
+        fit((data := streamed(frame, {"method": "poisson"})).config, data)
     with pytest.raises(InputError, match="rows_in_memory"):
         streamed(frame, {"backbone": "linear"})
 
 
 def test_a_streamed_fit_learns_a_sorted_file_and_covers(frame, streamed):
     data = streamed(frame, {"trainer.max_epochs": 8, "method.members": 1})
-    model, rng = fit(data.spec, data).model, np.random.default_rng(1)
+    model, rng = fit(data.config, data).model, np.random.default_rng(1)
     new = pd.DataFrame({"x": rng.uniform(-3, 3, 4000)})
     truth, rows = torch.tensor(np.sin(2 * new.to_numpy())), Rows.from_arrays(new)
     assert (model.point(rows) - truth).square().mean().sqrt() < 0.1
@@ -87,7 +95,7 @@ def test_a_partitioned_folder_is_streamed(frame, tmp_path):
     rows, rest = streaming.read_rows(
         path, Roles(target="y", features="x", weight="row", split="part"), limit=1500
     )
-    data = RegressionDataModule(rows, compose({"method": "gaussian"}), rest)
+    data = RegressionDataModule(rows, rest, folds=4)
     used = [*trained(data), *(data.calibration.extras["weight"] - 1)]
     assert len(rows) == 1500 and sorted(used) == list(frame.query("part == 'train'").index)
 
@@ -105,4 +113,4 @@ def test_codes_for_missing_targets_are_judged_on_the_whole_file(frame, streamed)
         streamed(frame)
     assert not {10, 11_000} & set(trained(streamed(frame, weight="row", missing=[-200])))
     frame.loc[[11, 5000, 5001], "y"] = [-200, -150.5, -90.5]
-    assert streamed(frame).n_training > N / 2
+    assert len(trained(streamed(frame, weight="row"))) > N / 2

@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchregress._utils.configs import choices
 from torchregress.methods import fit
-from torchregress.methods.config import choices, compose
+from torchregress.methods.building import build_method
+from torchregress.methods.config import compose
 from torchregress.methods.training import Stages
-from torchregress.model import build_loss
 from torchregress.model.storage import load_model, save_model
 from torchregress.tables import Rows
 
@@ -26,7 +27,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def problem(method, options=()):
     quick = {"method.members": 2, "trainer.max_epochs": 2, "trainer.progress": False}
     spec, rng = compose({"method": method} | quick | dict(options)), np.random.default_rng(0)
-    x, roles = rng.normal(size=(150, 2)), build_loss(spec, 2, 2).roles
+    x, roles = rng.normal(size=(150, 2)), build_method(spec).build_loss(2, 2).roles
     given = {"x_error": np.full_like(x, 0.1), "propensity": np.full(150, 0.5)}
     y = 1 + rng.poisson(np.exp(1 + x / 2))
     return spec, Rows.from_arrays(x, y, **{role: value for role, value in given.items() if role in roles})
@@ -36,13 +37,14 @@ def problem(method, options=()):
 def steps(method):
     """The untrained module and first batch of each stage."""
     spec, rows = problem(method, {"trainer.max_epochs": 1, "calibration": "none"})
-    found, stages = [], Stages(spec)
+    found = []
 
-    def train(stage, module, batches, *rest):
-        found.append((copy.deepcopy(module), next(iter(batches))))
-        stages(stage, module, batches, *rest)
+    class Recorded(Stages):
+        def run(self, stage, module, batches, *rest):
+            found.append((copy.deepcopy(module), next(iter(batches))))
+            super().run(stage, module, batches, *rest)
 
-    fit(spec, rows, train)
+    fit(spec, rows, Recorded(spec.trainer))
     assert found
     return found
 

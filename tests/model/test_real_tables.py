@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from torchregress import Regressor, load
 from torchregress._utils.errors import InputError
-from torchregress.model.targets import limits, within
+from torchregress.model.targets import Limits
 from torchregress.tables import Encoder, Rows, split_rows
 
 QUICK = {"trainer.max_epochs": 0, "method.members": 1}
@@ -65,7 +65,9 @@ def test_a_target_stays_non_negative_until_calibration_shows_otherwise(data, tmp
 @given(st.floats(-9, 9), st.floats(0, 9), st.integers(0, 9))
 def test_limits_never_lose_a_target_that_keeps_to_them(start, width, y):
     ends = torch.tensor([[[start]], [[start + width]]], dtype=torch.float64)
-    lower, upper = within(limits(np.array([[0.0], [3.0]])), *ends)
+    limits = Limits(1)
+    limits.fit({"y": torch.arange(100.0).double()[:, None] % 10}, inferred=True, extrapolates=False)
+    lower, upper = limits.interval(*ends)
     assert 0 <= lower <= upper and (lower <= y <= upper or not start <= y <= start + width)
 
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch.distributions import constraints
 
 from torchregress import Regressor
-from torchregress.methods.config import choices, compose
-from torchregress.model import build_loss
+from torchregress._utils.configs import choices
+from torchregress.methods.building import build_method
+from torchregress.methods.config import compose
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -41,7 +42,7 @@ def awkward_table(seed, loss):
 @settings(max_examples=3)
 @given(seed=st.integers(0, 10_000))
 def test_corrupted_rows_get_finite_ordered_results_near_the_training_range(method, seed):
-    loss = build_loss(compose({"method": method}), 4, 1)
+    loss = build_method(compose({"method": method})).build_loss(4, 1)
     x, y, corrupted = awkward_table(seed, loss)
     roles = dict.fromkeys(loss.roles & {"x_error"}, 0.1)
     model = Regressor(method, options=QUICK).fit(
@@ -56,7 +57,7 @@ def test_corrupted_rows_get_finite_ordered_results_near_the_training_range(metho
 
 @pytest.mark.parametrize("method", ["mdn", "gaussian", "quantile", "flow"])
 def test_the_distribution_itself_stays_near_the_data(method):
-    x, y, corrupted = awkward_table(4, build_loss(compose({}), 4, 1))
+    x, y, corrupted = awkward_table(4, build_method(compose({})).build_loss(4, 1))
     model = Regressor(method, options=QUICK).fit(x, y)
     assert np.abs(model.predict_quantiles(corrupted, [0.05, 0.5, 0.95]) - np.median(y)).max() < 2 * np.ptp(y)
 
