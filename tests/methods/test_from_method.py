@@ -168,6 +168,17 @@ def test_nothing_is_carved_and_no_held_out_row_trains():
     assert torch.cat(trained).flatten(1).unique(dim=0).equal(rows(512, 0)[0].flatten(1).unique(dim=0))
 
 
+def test_a_data_modules_hooks_apply_to_calibration_as_to_a_test_step():
+    class Hooked(Data):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return 7 * batch[0] + self.trainer.training * torch.randn_like(batch[0]), batch[1]
+
+    module = RegressionModule.from_method("gaussian", backbone=network())
+    trainer().fit(module, Hooked())
+    x, y = rows(201, 2)
+    assert module.predict_region(7 * x).contains(y).double().mean() == pytest.approx(0.905, abs=0.006)
+
+
 def test_wrong_settings_are_explained():
     with pytest.raises(InputError, match=r"n_targets is 3.* has 2 columns"):
         trainer().fit(RegressionModule.from_method(backbone=network(), n_targets=3), Data())

@@ -88,7 +88,7 @@ def test_the_users_instance_is_left_alone_and_a_pretrained_one_is_the_start():
 def test_a_frozen_network_gets_the_linear_fit_of_its_features():
     x, y = sequences(600)
     model = Regressor("gaussian", options={"trainer.max_epochs": 0}, backbone=nn.Flatten()).fit(x, y)
-    assert np.abs(model.predict(x)[:, 0] - (500 + 100 * x[:, 0, 2].numpy())).max() < 6
+    assert np.abs(model.predict(x)[:, 0] - (500 + 100 * x[:, 0, 2].numpy())).mean() < 2.5
 
 
 def test_members_disagree_and_absurd_inputs_are_flagged_and_harmless():

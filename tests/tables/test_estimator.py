@@ -13,11 +13,9 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from torchregress.model.options import recover
 
 from torchregress import InputError, Regressor, load
 from torchregress.cli import main
-from torchregress.methods.config import compose
 
 QUICK = {"trainer.max_epochs": 0, "method.members": 1}
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -213,11 +211,6 @@ def test_format_1_files_give_their_options(data, method, options):
     model = clone(load(FIXTURES / f"model_v1_{method}.pt"))
     assert model.options.items() >= options.items()
     assert model.fit(data[0], data[1].abs()).predict(data[0]).min() >= 0
-
-
-def test_settings_for_lightning_are_recovered():
-    options = {"trainer.gradient_clip_val": 0.5, "calibration": "mondrian"}
-    assert recover(compose(options) | {"data": {}}) == options
 
 
 def test_coverage_follows_calibration(line):

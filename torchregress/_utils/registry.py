@@ -1,6 +1,6 @@
 """The one table of names by which configs and saved models refer to parts."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torchregress._utils.errors import InputError, unknown
 
@@ -30,12 +30,12 @@ def register(cls: T) -> T:
     return cls
 
 
-def registered(base: type) -> dict[str, type]:
+def registered(base: type[Any]) -> dict[str, type[Any]]:
     """The registered subclasses of `base`, by name."""
     return {name: cls for name, cls in _CLASSES.items() if issubclass(cls, base)}
 
 
-def lookup(name: str, base: type, noun: str) -> type:
+def lookup(name: str, base: type[Any], noun: str) -> type[Any]:
     """The registered subclass of `base` with this name. An error calls it a `noun`."""
     if name not in registered(base):
         raise unknown(noun, name, registered(base))

@@ -1,6 +1,6 @@
 """Corrections of a whole distribution, fitted on held-out rows. They carry no guarantee."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -21,8 +21,15 @@ _REACH = 5.0
 
 
 class Recalibration(Resizable, Float64Buffers):
-    """Fit on held-out rows, then call on a distribution for the corrected `Law`."""
+    """Fit on held-out rows, then call on a distribution for the corrected `Law`.
 
+    Attributes:
+        keeps_support: Whether the correction leaves a bounded support as it is.
+        multivariate: Whether it serves several targets.
+    """
+
+    keeps_support: ClassVar[bool] = True
+    multivariate: ClassVar[bool] = True
     fitted: Tensor
 
     def __init__(self) -> None:
@@ -69,6 +76,8 @@ class VarianceScaling(Recalibration):
         3
     """
 
+    keeps_support = False
+
     def estimate(self, law: Law, target: Tensor) -> Tensor:
         bounded = any(torch.as_tensor(end).isfinite().any() for end in (law.low, law.high))
         if bounded or law.discrete or law.has_point_masses:
@@ -98,6 +107,8 @@ class PITRecalibration(Recalibration):
         >>> round(PITRecalibration().fit(law, 1 + torch.randn(4000))(law).icdf(torch.tensor(0.5))[0].item())
         1
     """
+
+    multivariate = False
 
     def estimate(self, law: Law, target: Tensor) -> Tensor:
         before, after = self._single(law).cdf_below(target).double(), law.cdf(target.double()).double()

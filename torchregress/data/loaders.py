@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any, Self
 
@@ -87,10 +87,14 @@ class LoaderSplits(Splits):
     Args:
         loaders: By part: "training", and any of "validation", "calibration" and "test".
         seed: That of the order of the batches, and of any randomness in making them.
+        hooks: What a Trainer would do to each batch before a step, such as `on_after_batch_transfer`.
     """
 
-    def __init__(self, loaders: Mapping[str, Any], seed: int = 0) -> None:
+    def __init__(
+        self, loaders: Mapping[str, Any], seed: int = 0, hooks: Callable[[Any], Any] = lambda batch: batch
+    ) -> None:
         super().__init__()
+        self.hooks = hooks
         self.loaders = {part: loader for part, loader in loaders.items() if loader is not None}
         self.seed, self.notes = seed, []
         for part, loader in self.loaders.items():
@@ -101,7 +105,7 @@ class LoaderSplits(Splits):
         first = next(_seeded(next(iter(self.loaders.values())), seed), None)
         if first is None:
             raise InputError(f"{HOOKS[next(iter(self.loaders))]} gave no batch.")
-        self._first = as_batch(first)
+        self._first = {name: _on_cpu(value) for name, value in as_batch(hooks(first)).items()}
         d = self._first["y"].shape[1]
         self.targets = ["y"] if d == 1 else [f"y{j}" for j in range(d)]
 
@@ -130,7 +134,7 @@ class LoaderSplits(Splits):
             split |= {setting: 0 for part, setting in wanted.items() if part not in lacking}
             carved, notes = _carve(loaders["training"], lacking, batch_size, split)
             loaders |= carved
-        splits = cls(loaders, split["seed"])
+        splits = cls(loaders, split["seed"], partial(_through_hooks, module))
         splits.notes = notes
         return splits
 
@@ -155,7 +159,7 @@ class LoaderSplits(Splits):
         mean_weight = float(self._first["weight"].mean()) if "weight" in self._first else 1.0
 
         def step(batch: Any) -> Batch:
-            rows = prepare(as_batch(batch, len(self.targets)))
+            rows = prepare(as_batch(self.hooks(batch), len(self.targets)))
             rows = weighted(rows, torch.ones(size(rows), 1, dtype=torch.bool))
             return rows | {"member_weight": rows["member_weight"] / (mean_weight or 1)}
 
@@ -175,13 +179,16 @@ class LoaderSplits(Splits):
             steps = len(loader)
             sized = isinstance(loader, DataLoader) and loader.batch_size and _is_indexed(loader)
             return steps, len(loader.sampler) if sized else steps * size(self._first), True  # type: ignore[arg-type]
-        sizes = [size(_named(batch, True)) for batch in islice(_seeded(loader, self.seed), LONGEST_EPOCH + 1)]
+        sizes = [
+            size(_named(self.hooks(batch), True))
+            for batch in islice(_seeded(loader, self.seed), LONGEST_EPOCH + 1)
+        ]
         return min(len(sizes), LONGEST_EPOCH), sum(sizes[:LONGEST_EPOCH]), len(sizes) <= LONGEST_EPOCH
 
     def _rows(self, loader: Iterable, prepare: Prepare, limit: float = float("inf")) -> Batch | None:
         parts, n = [], 0
         for batch in _seeded(loader, self.seed):
-            rows = as_batch(batch, len(self.targets))
+            rows = as_batch(self.hooks(batch), len(self.targets))
             if "weight" in rows:
                 rows = {name: value[(rows["weight"] != 0).numpy(force=True)] for name, value in rows.items()}
             if size(rows):
@@ -238,6 +245,10 @@ def has_loader(module: Any, hook: str) -> bool:
     return hasattr(module, hook)
 
 
+def _through_hooks(module: LightningDataModule, batch: Any) -> Any:
+    return module.on_after_batch_transfer(module.on_before_batch_transfer(batch, 0), 0)
+
+
 def _named(batch: Any, labelled: bool) -> Mapping[str, Any]:
     if isinstance(batch, Tensor) and not labelled:
         batch = (batch,)
@@ -279,7 +290,7 @@ def _seeded(loader: Iterable, seed: int) -> Iterator:
     while True:
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(state)
-            iterator = iterator or iter(loader)
+            iterator = iter(loader) if iterator is None else iterator
             batch = next(iterator, None)
             state = torch.get_rng_state()
         if batch is None:

@@ -11,12 +11,13 @@ from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch, size
 from torchregress._utils.errors import InputError
-from torchregress._utils.internals import attached_trainer, loader_of
-from torchregress._utils.precision import full_precision
+from torchregress._utils.internals import attached_trainer, loader_of, transfer_batch
+from torchregress._utils.precision import full_precision, has_float64, portable_module
 from torchregress.callbacks import ConformalCalibration
 from torchregress.callbacks.checkpoints import digest
 from torchregress.data.loaders import LoaderSplits, as_batch, has_loader
@@ -185,7 +186,7 @@ class MethodModule(RegressionModule):
         self._evaluate("test", batch)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:  # type: ignore[override]
-        model, rows = self.fitted, self._features(batch)
+        model, rows = self._predictor(), self._features(batch)
         with full_precision():
             ends = zip(("lower", "upper"), model.interval(rows), strict=True) if model.has_intervals else ()
             return {"prediction": model.point(rows), **dict(ends)}
@@ -193,7 +194,7 @@ class MethodModule(RegressionModule):
     def prediction(self, x: Any) -> Any:
         """The members' pooled distribution, quantiles or point, for inputs or a batch."""
         with full_precision():
-            return self.fitted.predict(self._features(x))
+            return self._predictor().predict(self._features(x))
 
     def prediction_and_target(self, batch: Any) -> tuple[Any, Tensor]:
         return self.prediction(batch), self._rows(batch)["y"].to(self.fitted.scaler.centre)
@@ -201,12 +202,12 @@ class MethodModule(RegressionModule):
     def predict(self, x: Any) -> Tensor:
         """The mean, or what the option `point` names: (n, d)."""
         with full_precision():
-            return self.fitted.point(self._features(x))
+            return self._predictor().point(self._features(x))
 
     def predict_distribution(self, x: Any) -> Law:
         """The distribution, uncalibrated, with batch shape (n,) and event shape (d,)."""
         with full_precision():
-            return self.fitted.law(self._features(x))
+            return self._predictor().law(self._features(x))
 
     def predict_interval(self, x: Any) -> tuple[Tensor, Tensor]:
         """The calibrated lower and upper ends, each (n, d). For several targets, a box with joint coverage."""
@@ -220,7 +221,8 @@ class MethodModule(RegressionModule):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's file, which `torchregress.load` opens without Lightning."""
-        save_model(self._ready(), path)
+        self._ready()
+        save_model(self.fitted, path)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = "cpu", **arguments: Any) -> Self:  # type: ignore[override]
@@ -287,10 +289,19 @@ class MethodModule(RegressionModule):
             model.window.requires_grad_(False)
         self.model, self.method = model.train(self.training), model.method
 
+    def _predictor(self) -> Model:
+        """The model, or on a device without float64, a copy on the CPU that takes the features."""
+        if has_float64(self.fitted.device):
+            return self.fitted
+        light = copy.copy(self.fitted)
+        vars(light)["_modules"] = {name: part for name, part in light.named_children() if name != "embedding"}
+        vars(light)["embedding"] = None
+        return portable_module(light)
+
     def _ready(self) -> Model:
         if self.fitted.method.calibrate and not self.fitted.calibrated:
             raise InputError("This module is not calibrated yet. Finish a fit, or load a full checkpoint.")
-        return self.fitted
+        return self._predictor()
 
     def _rows(self, batch: Any) -> Batch:
         return as_batch(batch, len(self.fitted.targets))
@@ -314,7 +325,7 @@ class MethodModule(RegressionModule):
         model, rows = self.fitted, self._rows(batch)
         figures = {"loss": self.row_losses(self._scaled(rows), "validation_loss").mean()}
         with full_precision():
-            figures |= _figures(model, model.embed(rows), self.trainer.state.fn != "fit")
+            figures |= _figures(self._predictor(), model.embed(rows), self.trainer.state.fn != "fit")
         logged = {f"{stage}_{name}": value.float().to(self.device) for name, value in figures.items()}
         self.log_dict(logged, batch_size=size(rows), sync_dist=True)
 
@@ -357,7 +368,10 @@ class MethodCalibration(ConformalCalibration):
             "validation": validation,
             "calibration": calibration,
         }
-        self.data, self._last = LoaderSplits(loaders, module.method.seed), None
+        self.data, self._last = (
+            LoaderSplits(loaders, module.method.seed, partial(_as_in_a_step, module)),
+            None,
+        )
         return self.data
 
     def calibrate(self, module: Any) -> Any:
@@ -434,6 +448,16 @@ class MethodCalibration(ConformalCalibration):
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the module, as weight averaging makes, needs neither the loaders nor a second state.
         return vars(self) | {"data": None, "_last": None}
+
+
+def _as_in_a_step(module: LightningModule, batch: Any) -> Any:
+    """A batch after the transfer hooks, which must not take it for one of training and augment it."""
+    state = module.trainer.state
+    stage, state.stage = state.stage, RunningStage.VALIDATING
+    try:
+        return transfer_batch(module, batch)
+    finally:
+        state.stage = stage
 
 
 def weights_digest(state: Mapping[str, Tensor], model: Model) -> str:

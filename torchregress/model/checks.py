@@ -209,7 +209,7 @@ def _check_recalibration(method: Method, loss: Loss, rows: Batch) -> None:
     name, kind = method.recalibration.name, method.recalibration.kind
     if loss.predicts != "distribution" or "lower" in rows:
         raise InputError(f"{name} needs a distribution and uncensored targets. Use calibration=auto.")
-    if not getattr(kind, "keeps_support", True) and loss.support is not constraints.real:
+    if not kind.keeps_support and loss.support is not constraints.real:
         raise InputError(f"Stretching would move the distribution of {method} below 0. Use calibration=pit.")
-    if not getattr(kind, "multivariate", True) and rows["y"].shape[1] > 1:
+    if not kind.multivariate and rows["y"].shape[1] > 1:
         raise InputError("calibration=pit serves one target. Use calibration=variance_scaling for several.")

@@ -15,6 +15,12 @@ _TRAINER_DEFAULTS = {
 }  # fmt: skip
 """The settings of format 1 that bear on a fit, with their defaults then."""
 
+_CALIBRATIONS = {
+    "auto": "auto", "none": "none", "CQR": "cqr", "CTI": "cti", "EllipsoidConformal": "ellipsoid",
+    "JointBox": "joint_box", "SLSConformal": "sls", "SplitConformal": "split_conformal",
+    "PITRecalibration": "pit", "VarianceScaling": "variance_scaling",
+}  # fmt: skip
+
 
 def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a model file of any released version, as this release writes them."""
@@ -76,8 +82,12 @@ def _part(config: dict[str, Any], *others: str) -> dict[str, Any]:
 def _upgrade_metadata(spec: dict[str, Any]) -> dict[str, Any]:
     """The options that made the model were not recorded, so they are its settings, with what training chose."""
     data, dataset, trainer = spec["data"], spec["dataset"], spec["trainer"]
-    options = {group: spec[group] for group in ("backbone", "constraint", "calibration")}
-    options |= {f"method.{key}": value for key, value in spec["method"].items() if key != "name"}
+    calibration = spec["calibration"]
+    choice = _CALIBRATIONS.get(calibration.get("law") or calibration["name"], calibration)
+    options = {"backbone": spec["backbone"]["name"].lower(), "constraint": spec["constraint"]["name"]}
+    options["calibration"] = choice
+    for group in ("method", "backbone", "constraint", "calibration"):
+        options |= {f"{group}.{key}": value for key, value in spec[group].items() if key != "name"}
     options |= {
         f"trainer.{key}": trainer[key] for key, usual in _TRAINER_DEFAULTS.items() if trainer[key] != usual
     }

@@ -234,7 +234,7 @@ class Model(Predictor):
 
     def _facts(self, batch: Batch) -> dict[str, Any]:
         groups = require_groups(batch) if self.method.by_group else None
-        return {"x": batch["x"].to(self.backbone.gain), "groups": groups}
+        return {"x": batch["x"].to(self.device).to(self.backbone.gain), "groups": groups}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchregress._utils.batches import Batch
 from torchregress._utils.layers import perceptron
 from torchregress._utils.linalg import chi2_quantile, invert, log_det, mahalanobis, transform
+from torchregress._utils.numerics import bisect
 from torchregress.distributions.mixture import GaussianMixture
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.frontiers import Components, Frontier, QuantileNetwork, VolumePreservingFlow
@@ -28,13 +29,13 @@ def equal_density_radii(log_weights: Tensor, log_peaks: Tensor, d: int, coverage
     weights, heights = log_weights.exp(), 2 * log_peaks
     low = -heights.amax(-1, keepdim=True)
     high = ceiling - heights.amin(-1, keepdim=True)
-    for _ in range(18):
-        middle = (low + high) / 2
-        position = ((heights + middle).clamp(min=0).sqrt() / grid[1]).clamp(max=254.999)
+
+    def mass(offset: Tensor) -> Tensor:
+        position = ((heights + offset).clamp(min=0).sqrt() / grid[1]).clamp(max=254.999)
         cell = position.long()
-        mass = (weights * table[cell].lerp(table[cell + 1], position - cell)).sum(-1, keepdim=True)
-        low, high = middle.where(mass < coverage, low), high.where(mass < coverage, middle)
-    return heights + high
+        return (weights * table[cell].lerp(table[cell + 1], position - cell)).sum(-1, keepdim=True)
+
+    return heights + bisect(lambda offset: mass(offset) < coverage, low, high, 18)[1]
 
 
 def merge_members(distribution: GaussianMixture, K: int) -> GaussianMixture:

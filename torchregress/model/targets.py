@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import constraints
 
 from torchregress._utils.batches import Batch
-from torchregress._utils.precision import Conversion, keeping_float64
+from torchregress._utils.layers import Float64Buffers
 from torchregress.distributions.point_masses import PointMasses, find_point_masses
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.losses import Loss
@@ -68,7 +68,7 @@ def scale(batch: Batch, scaler: TargetScaler, masses: PointMasses | None) -> Bat
     return {"x": batch["x"]} | {name: value.float().to(home) for name, value in (others | targets).items()}
 
 
-class Limits(nn.Module):
+class Limits(Float64Buffers):
     """Undeclared limits that the training and calibration targets have all kept to.
 
     Attributes:
@@ -133,9 +133,6 @@ class Limits(nn.Module):
         # Adding zero turns the -0.0 of rounding up into 0.0.
         lower, upper = (lower.ceil() + 0).where(rounded, lower), upper.floor().where(rounded, upper)
         return self.point(lower), self.point(upper)
-
-    def _apply(self, fn: Conversion, recurse: bool = True) -> "Limits":
-        return super()._apply(keeping_float64(fn), recurse)
 
 
 def _blocks(method: Method, rows: Batch) -> Tensor | None:
