@@ -95,6 +95,11 @@ def coverage_by_slice(evidence: Evidence) -> Finding:
 
 def out_of_distribution(evidence: Evidence) -> Finding:
     """Whether regions grow when the features are moved away from the data. Nothing promises that they do."""
+    if evidence.learned:
+        return skipped(
+            "The backbone reads the inputs itself, so there are no columns to move. "
+            "far_outside flags the rows whose learned features are unfamiliar."
+        )
     if not (ratios := evidence.growth):
         return skipped("It needs bounded regions and numeric features to move.")
     factor, ratio = max(ratios.items())
@@ -138,7 +143,8 @@ def slices(evidence: Evidence) -> list[Slice]:
             middle = [f"{low} < {name} ≤ {high}" for low, high in pairwise(ends)]
             found += _named([f"{name} ≤ {ends[0]}", *middle, f"{name} > {ends[-1]}"], parts)
     if (slab := metrics.worst_slab_coverage(covered, evidence.x)).rows:
-        found.append(("worst slab of the features", slab.hits, slab.rows))
+        features = "learned features" if evidence.learned else "the features"
+        found.append((f"worst slab of {features}", slab.hits, slab.rows))
 
     rate = min(evidence.coverage, covered.double().mean().item())
     tested = [Slice(name, hits, rows, too_few(hits, rows, rate).item()) for name, hits, rows in found]
@@ -164,6 +170,8 @@ def scores(evidence: Evidence) -> Finding:
     strongest = list(rivals)[-1]
     worse, better = _losses(own, rivals[strongest]), _losses(rivals["Constant"], own)
     rival = f"the {strongest.lower()} baseline"
+    if evidence.learned and not evidence.censored:
+        rival = "a linear fit to its learned features"
     if len(worse) == len(own.keys() & rivals[strongest].keys()):
         finding = failed(f"Every score is worse than that of {rival}.", "gaussian", "mdn")
     elif worse:

@@ -2,25 +2,31 @@
 
 import copy
 import math
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchregress import metrics
+from torchregress._utils import configs
+from torchregress._utils.batches import Batch, size, split, take
 from torchregress._utils.errors import InputError
+from torchregress.methods.building import build_method
+from torchregress.methods.config import compose
 from torchregress.metrics.calibration import curve_error
 from torchregress.model import Model
-from torchregress.model.checks import methods_reading
-from torchregress.model.encoding import roles
+from torchregress.model.checks import check_training
+from torchregress.model.model import seeded
+from torchregress.model.table import TableModel, as_batch
 from torchregress.regions import Box, Region
 from torchregress.report.baseline import model_scores
 from torchregress.report.evidence import Evidence, coverage_bounds
-from torchregress.report.scoring import in_pieces
-from torchregress.tables import Rows, as_numbers, kind_of
+from torchregress.report.scoring import ROWS_AT_ONCE
+from torchregress.tables import Encoder, Rows, as_numbers, kind_of
 
 MOST_COUNTED = 100_000
 """Coverage, widths and errors use at most this many test rows."""
@@ -32,67 +38,127 @@ MOST_FEATURES = 200
 DISTANT_ROWS, DISTANCES = 32, (2.0, 4.0)
 
 
-def evaluate(model: Model, test: Rows, evidence: Evidence | None = None) -> dict[str, Any]:
+def evaluate(model: Model, test: Rows | Batch) -> dict[str, Any]:
     """The flat content of metrics.json. A figure that the method or the rows cannot give is left out.
 
     One that is infinite or undefined is None, since JSON has no such numbers.
 
     Args:
-        evidence: The result of `gather` on the same rows, if it is already at hand.
+        test: `Rows`, for a `TableModel`, or a batch of features from `Model.embed`.
     """
-    model, counted = _on_cpu(model), _sample(test, MOST_COUNTED)
-    evidence = evidence or gather(model, test)
-    figures: dict[str, Any] = {} if evidence.region is None else _region_figures(model, counted, evidence)
-    figures |= _scores(model, counted, evidence)
+    return assess(model, test)[1]
+
+
+def gather(model: Model, test: Rows | Batch) -> Evidence:
+    """What the model says of the test rows, or of a fixed random sample of them if they are many."""
+    return _evidence(_Sample.of(model, test))
+
+
+def assess(model: Model, test: Rows | Batch) -> tuple[Evidence, dict[str, Any]]:
+    """The results of `gather` and of `evaluate`, which share their work."""
+    sample = _Sample.of(model, test)
+    evidence, model, rows = _evidence(sample), sample.model, sample.counted
+    figures: dict[str, Any] = {} if evidence.region is None else _region_figures(model, rows, evidence)
+    figures |= _scores(model, rows, evidence)
+    finite = {name: float(value) if math.isfinite(value) else None for name, value in figures.items()}
     counts = {
         "n_calibration": model.box_calibrator.n_calibration,
-        "n_test": len(test),
+        "n_test": sample.n_test,
         "n_examined": len(evidence.y),
     }
-    return {name: float(value) if math.isfinite(value) else None for name, value in figures.items()} | counts
+    return evidence, finite | counts
 
 
-def gather(model: Model, test: Rows) -> Evidence:
-    """What the model says of the test rows, or of a fixed random sample of them if they are many."""
-    if test.y is None or not len(test) or test.y.shape[1] != len(model.targets):
-        raise InputError(f"Testing needs rows with the model's {len(model.targets)} targets.")
-    model, d = _on_cpu(model), len(model.targets)
-    rows = _sample(test, min(MOST_EXAMINED, max(300, 3 * MOST_EXAMINED // d)))
+@dataclass
+class _Sample:
+    """A model on the CPU, and test rows that are encoded and embedded.
+
+    They are always shuffled, so that the first are typical even of a sorted table.
+
+    Attributes:
+        counted: At most `MOST_COUNTED` rows.
+        examined: The first of those.
+        x, names: What the checks take for the features of the examined rows.
+        moved: The first rows with their features farther from the mean by a factor, if any can be moved.
+        learned: Whether `x` holds what a backbone has learned.
+    """
+
+    model: Model
+    n_test: int
+    counted: Batch
+    examined: Batch
+    x: Tensor
+    names: list[str]
+    moved: Callable[[float], Batch] | None
+    learned: bool
+
+    @classmethod
+    def of(cls, model: Model, test: Rows | Batch) -> Self:
+        d = len(model.targets)
+        y = test.y if isinstance(test, Rows) else test.get("y")
+        if y is None or not len(y) or y.shape[1:] != (d,):
+            raise InputError(f"Testing needs rows with the model's {d} targets.")
+        order = np.random.default_rng(0).permutation(len(y))[:MOST_COUNTED]
+        first = slice(min(MOST_EXAMINED, max(300, 3 * MOST_EXAMINED // d)))
+        encoder = model.encoder if isinstance(model, TableModel) else None
+        if isinstance(test, Rows):
+            test = test[order]
+            encoded = as_batch(test, encoder)
+            counted = model.embed(encoded)
+        else:
+            counted = take(test, torch.from_numpy(order))
+        counted = {name: each.cpu() if isinstance(each, Tensor) else each for name, each in counted.items()}
+        model = model if model.device.type == "cpu" else copy.deepcopy(model).cpu()
+        examined, is_table = take(counted, first), isinstance(test, Rows) and encoder is not None
+        if isinstance(test, Rows) and encoder is not None:
+            x, names = _columns(encoder, test[first], encoded["x"][first])
+            moved = _moving_columns(model, encoder, test[:DISTANT_ROWS])
+        else:
+            x, names = _features(model, examined["x"])
+            moved = _moving_features(model, take(examined, slice(DISTANT_ROWS)))
+        return cls(
+            model, len(y), counted, examined, x, names, moved, model.method.own_backbone and not is_table
+        )
+
+
+def _evidence(sample: _Sample) -> Evidence:
+    model, rows = sample.model, sample.examined
     lower, upper = _ends(rows)
-    x, features = _features(model, rows)
     evidence = Evidence(
-        x=x,
+        x=sample.x,
         y=lower,
         upper=upper,
         prediction=model.predict(rows),
-        region=_region(model, rows),
+        region=_region(model, rows) if model.has_intervals else None,
         coverage=model.coverage,
-        n_calibration=round(model.box_calibrator.effective_sample_size) if model.calibrated else None,
-        features=features,
+        n_calibration=round(model.effective_sample_size) if model.calibrated else None,
+        features=sample.names,
         targets=model.targets,
-        groups=None if rows.group is None else [str(label) for label in rows.group],
-        by_group=model.calibrated and model.spec["calibration"]["mondrian"],
+        groups=[str(label) for label in rows["group"]] if "group" in rows else None,
+        by_group=model.calibrated and model.method.by_group,
         shifted=bool(len(model.box_calibrator.weights)),
-        method=model.spec["method"]["name"],
-        usable=_usable(rows),
+        method=model.method.name,
+        usable=_usable(model, rows),
         expectiles=model.loss.predicts == "expectiles",
         robust=model.loss.robust,
         mass_at_zero=model.loss.mass_at_zero,
+        own_backbone=model.method.own_backbone,
+        learned=sample.learned,
     )
     if evidence.region is not None:
-        evidence.examples = lambda count: _own_region(model, rows[:count])
-        evidence.distant = lambda: _distant(model, rows[:DISTANT_ROWS])
-        if len(test) > len(rows):
-            parts = in_pieces(_sample(test, MOST_COUNTED))
+        evidence.examples = lambda count: _region(model, take(rows, slice(count)))
+        evidence.distant = lambda: _distant(model, sample.moved)
+        if size(sample.counted) > size(rows):
+            parts = split(sample.counted, ROWS_AT_ONCE)
             evidence.all_rows = torch.cat(
-                [coverage_bounds(_own_region(model, part), *_ends(part)) for part in parts]
+                [coverage_bounds(_region(model, part), *_ends(part)) for part in parts]
             )
     return evidence
 
 
-def _region_figures(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:
+def _region_figures(model: Model, rows: Batch, evidence: Evidence) -> dict[str, Any]:
     surely, possibly, n = evidence.tally
-    starts, ends = zip(*map(model.interval, in_pieces(rows)), strict=True)
+    starts, ends = zip(*map(model.interval, split(rows, ROWS_AT_ONCE)), strict=True)
     box = Box(torch.cat(starts), torch.cat(ends))
     lower, upper = _ends(rows)
     in_box = coverage_bounds(box, lower, upper).double().mean(0)
@@ -127,7 +193,7 @@ def _volumes(evidence: Evidence) -> dict[str, Tensor]:
     }
 
 
-def _scores(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:
+def _scores(model: Model, rows: Batch, evidence: Evidence) -> dict[str, Any]:
     figures = {
         name: each.mean() for name, each in model_scores(evidence).items() if name not in ("mse", "mae")
     }
@@ -140,7 +206,7 @@ def _scores(model: Model, rows: Rows, evidence: Evidence) -> dict[str, Any]:
         figures["energy_score"] = metrics.energy_score(
             evidence.draws, evidence.y, partners=len(evidence.draws), fair=False
         )
-    points = torch.cat([model.point(part) for part in in_pieces(rows)])
+    points = torch.cat([model.point(part) for part in split(rows, ROWS_AT_ONCE)])
     errors = points - y
     figures |= {"rmse": metrics.rmse(points, y), "mae": errors.abs().mean()}
     figures |= _by_target("rmse", errors.square().mean(0).sqrt(), model)
@@ -156,61 +222,84 @@ def _by_target(name: str, values: Tensor, model: Model) -> dict[str, Tensor]:
     return {f"{name}/{target}": value for target, value in zip(model.targets, values, strict=True)}
 
 
-def _usable(rows: Rows) -> list[str] | None:
-    """The methods that read all the roles which these rows have, or None if any will do."""
-    if not (given := roles(rows)):
-        return None
-    return methods_reading(given)
+def _usable(model: Model, rows: Batch) -> list[str]:
+    """Our methods that would train on such rows with this model's backbone and constraint."""
+    kept = {name: getattr(model.method, name) for name in ("backbone", "constraint", "frozen", "coverage")}
+    names = []
+    for name in configs.choices("method"):
+        # Hydra would take ten times as long to find the file by its name.
+        method = replace(build_method(compose({"method": configs.read(f"method/{name}")})), **kept)
+        with suppress(InputError), seeded(method.seed):
+            loss = method.build_loss(model.schema.n_features, len(model.targets))
+            check_training(method, loss, rows, model.targets)
+            names.append(name)
+    return names
 
 
-def _on_cpu(model: Model) -> Model:
-    return model if model.device.type == "cpu" else copy.deepcopy(model).cpu()
+def _ends(rows: Batch) -> tuple[Tensor, Tensor]:
+    return rows.get("lower", rows["y"]).double(), rows.get("upper", rows["y"]).double()
 
 
-def _sample(rows: Rows, most: int) -> Rows:
-    """Always shuffled, so that the first rows are typical even of a sorted table."""
-    return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
-
-
-def _ends(rows: Rows) -> tuple[Tensor, Tensor]:
-    return torch.tensor(rows.extras.get("lower", rows.y)), torch.tensor(rows.extras.get("upper", rows.y))
-
-
-def _own_region(model: Model, rows: Rows) -> Region:
+def _region(model: Model, rows: Batch) -> Region:
     return model.region(rows) if model.calibrated else Box(*model.interval(rows))
 
 
-def _region(model: Model, rows: Rows) -> Region | None:
-    """None for an uncalibrated model that has no intervals of its own."""
-    return _own_region(model, rows) if model.has_intervals else None
+def _distant(model: Model, moved: Callable[[float], Batch] | None) -> dict[float, Tensor]:
+    if moved is None:
+        return {}
+    volumes = {}
+    for factor in DISTANCES:
+        # A model may well refuse inputs so far out, which leaves nothing to measure.
+        with suppress(InputError):
+            volumes[factor] = _region(model, moved(factor)).log_volume()
+    return volumes
 
 
-def _numbers(model: Model, rows: Rows) -> dict[str, np.ndarray]:
-    """The features that the model reads as plain numbers, in the user's units."""
-    columns = {name: rows.features[name] for name in model.encoder.numbers if name in rows.features}
+def _numbers(encoder: Encoder, rows: Rows) -> dict[str, np.ndarray]:
+    """The features that are read as plain numbers, in the user's units."""
+    columns = {name: rows.features[name] for name in encoder.numbers if name in rows.features}
     return {name: as_numbers(column) for name, column in columns.items() if kind_of(column) == "number"}
 
 
-def _features(model: Model, rows: Rows) -> tuple[Tensor, list[str]]:
+def _columns(encoder: Encoder, rows: Rows, encoded: Tensor) -> tuple[Tensor, list[str]]:
     """The encoded features, except that numbers keep their units, so that a slice can be named in them."""
-    x = model.encoder.transform(rows.features)[:, :MOST_FEATURES].astype(np.float64)
-    names, numbers = model.encoder.names[:MOST_FEATURES], _numbers(model, rows)
+    x = encoded[:, :MOST_FEATURES].numpy().astype(np.float64)
+    names, numbers = encoder.names[:MOST_FEATURES], _numbers(encoder, rows)
     for index, name in enumerate(names):
         if name in numbers and not np.isnan(numbers[name]).all():
             x[:, index] = np.nan_to_num(numbers[name], nan=np.nanmedian(numbers[name]))
-        elif name in model.encoder.numbers:
+        elif name in encoder.numbers:
             names[index] = f"{name} (standardised)"
     return torch.from_numpy(x), names
 
 
-def _distant(model: Model, rows: Rows) -> dict[float, Tensor]:
-    numbers = {name: values for name, values in _numbers(model, rows).items() if len(np.unique(values)) > 2}
-    volumes = {}
-    for factor in DISTANCES if numbers else ():
+def _moving_columns(model: Model, encoder: Encoder, rows: Rows) -> Callable[[float], Batch] | None:
+    numbers = {name: values for name, values in _numbers(encoder, rows).items() if len(np.unique(values)) > 2}
+
+    def moved(factor: float) -> Batch:
         features = rows.features.copy()
         for name, values in numbers.items():
             features[name] = factor * values - (factor - 1) * np.nanmean(values)
-        # A model may well refuse inputs so far out, which leaves nothing to measure.
-        with suppress(InputError):
-            volumes[factor] = _own_region(model, replace(rows, features=features)).log_volume()
-    return volumes
+        return model.batch(replace(rows, features=features))
+
+    return moved if numbers else None
+
+
+def _features(model: Model, x: Tensor) -> tuple[Tensor, list[str]]:
+    """The features that vary most, of rows that have no table. Flattened inputs get their units back."""
+    x, noun = x.double(), "learned feature" if model.method.own_backbone else "feature"
+    if model.embedding is not None and not model.method.own_backbone:
+        centre, spread = model.embedding.scale
+        x, noun = centre + spread * x, "input"
+    kept = x.std(0, correction=0).topk(min(x.shape[1], MOST_FEATURES)).indices.sort().values
+    return x[:, kept], [f"{noun} {index}" for index in kept.tolist()]
+
+
+def _moving_features(model: Model, rows: Batch) -> Callable[[float], Batch] | None:
+    """None for learned features, since no input need give them once they are moved."""
+    if model.method.own_backbone or not model.schema.continuous:
+        return None
+    x, continuous = rows["x"], list(model.schema.continuous)
+    offsets = torch.zeros_like(x)
+    offsets[:, continuous] = (x - x.mean(0))[:, continuous]
+    return lambda factor: rows | {"x": x + (factor - 1) * offsets}

@@ -40,10 +40,12 @@ class Evidence:
             that much farther from the mean.
         all_rows: The `coverage_bounds` of every test row, if these `n` are only a sample.
         method: The method's name, for the title, and so that it is not suggested as its own remedy.
-        usable: The only methods to suggest, where the rows have a role that most would refuse.
+        usable: The only methods to suggest, where others would refuse the rows, backbone or constraint.
         expectiles: Whether the prediction's `Quantiles` are expectiles, which hold no stated proportion.
         robust: Whether the fit resists outliers, so that heavy tails are no fault of it.
         mass_at_zero: Whether the method is made for targets that are often exactly 0.
+        own_backbone: Whether the backbone is the user's own, which a remedy must then keep.
+        learned: Whether `x` holds the features that this backbone has learned, for want of a table's columns.
     """
 
     x: Tensor
@@ -66,6 +68,8 @@ class Evidence:
     expectiles: bool = False
     robust: bool = False
     mass_at_zero: bool = False
+    own_backbone: bool = False
+    learned: bool = False
 
     def __post_init__(self) -> None:
         self.x, self.y = columns(self.x), columns(self.y)

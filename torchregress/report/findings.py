@@ -68,15 +68,18 @@ def best_cure(findings: Mapping[str, Finding]) -> str | None:
     return next((failures[key].methods[0] for key in causes), None)
 
 
-def suggestion(method: str, command: Sequence[str] | None) -> str:
+def suggestion(method: str, command: Sequence[str] | None, own_backbone: bool = False) -> str:
     """The command that tries another method on the same data, quoted for this system's shell.
+
+    Without a `command` it is a call of `Regressor`, which passes a user's `own_backbone` on.
 
     Examples:
         >>> suggestion("mdn", ["torchregress", "train", "method=gaussian", "dataset.target=price"])
         'torchregress train dataset.target=price method=mdn'
     """
     if command is None:
-        return f'Regressor(method="{method}")'
+        backbone = ", backbone=your_backbone" if own_backbone else ""
+        return f'Regressor(method="{method}"{backbone})'
     kept = [word for word in command if not _OF_THE_OLD_RUN.match(word)]
     return " ".join(map(shell_word, [*kept, f"method={method}"]))
 

@@ -7,11 +7,12 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.files import atomic
 from torchregress.model import Model
 from torchregress.report.checks import CHECKS, checklist
-from torchregress.report.evaluation import evaluate, gather
+from torchregress.report.evaluation import assess
 from torchregress.report.evidence import Evidence
 from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion, with_error
 from torchregress.report.plots import (
@@ -48,17 +49,19 @@ _TEMPLATES = Environment(
 def report_model(
     path: str | os.PathLike[str],
     model: Model,
-    test: Rows,
+    test: Rows | Batch,
     command: Sequence[str] | None = None,
     notes: Sequence[str] = (),
 ) -> tuple[dict[str, Any], dict[str, Finding]]:
     """Evaluate a fitted model and `write_report`, sharing the work.
 
+    Args:
+        test: `Rows`, for a `TableModel`, or a batch of features from `Model.embed`.
+
     Returns:
         The metrics, with the keys of the failed checks under "problems", and the findings.
     """
-    evidence = gather(model, test)
-    metrics = evaluate(model, test, evidence)
+    evidence, metrics = assess(model, test)
     findings = write_report(path, evidence, metrics, command, notes)
     problems = [key for key, finding in findings.items() if finding.verdict is Verdict.FAIL]
     return metrics | {"problems": ",".join(problems)}, findings
@@ -89,7 +92,7 @@ def write_report(
         evidence=evidence,
         cards=cards,
         failures=[card for card in cards if card["finding"].verdict is Verdict.FAIL],
-        remedy=(remedy := best_cure(findings)) and suggestion(remedy, command),
+        remedy=(remedy := best_cure(findings)) and suggestion(remedy, command, evidence.own_backbone),
         tiles=_tiles(evidence, metrics or {}),
         regions=_regions(evidence),
         figures=[(name, _text(value)) for name, value in (metrics or {}).items()],
@@ -107,7 +110,9 @@ def _card(key: str, finding: Finding, evidence: Evidence, command: Sequence[str]
         "title": CHECKS[key][0],
         "finding": finding,
         "plot": embed(PLOTS[key](evidence)) if drawn else None,
-        "command": suggestion(finding.methods[0], command) if finding.methods else None,
+        "command": suggestion(finding.methods[0], command, evidence.own_backbone)
+        if finding.methods
+        else None,
     }
 
 

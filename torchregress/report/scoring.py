@@ -7,35 +7,31 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from torchregress import metrics
+from torchregress._utils.batches import Batch, split
 from torchregress.distributions import Law
 from torchregress.distributions.location import Gaussian, censored_log_prob
-from torchregress.losses import Objective
 from torchregress.model import Model
 from torchregress.tables import Rows
 
-_ROWS_AT_ONCE = 4096
+ROWS_AT_ONCE = 4096
+
 _LOG_RANGE = 10
 """A fitted Gaussian stays within this many e-folds of the data's spread, even where no maximum exists."""
 
 
-def score(model: Model, rows: Rows) -> float:
+def score(model: Model, test: Rows | Batch) -> float:
     """R², or with exposure minus the mean CRPS, or with censoring the mean log-likelihood."""
-    weights = rows.extras.get("weight")
-    if "lower" in rows.extras:
+    rows = model.batch(test)
+    if "lower" in rows:
         losses = _censored_nll(model, rows)
-    elif "exposure" in rows.extras:
-        losses = torch.cat([_crps(model, part) for part in in_pieces(rows)])
+    elif "exposure" in rows:
+        losses = torch.cat([_crps(model, part) for part in split(rows, ROWS_AT_ONCE)])
     else:
-        return float(r2_score(rows.y, model.point(rows).numpy(force=True), sample_weight=weights))
-    return -float(np.average(losses.numpy(force=True), weights=weights))
+        return float(r2_score(rows["y"], model.point(rows).cpu(), sample_weight=rows.get("weight")))
+    return -float(np.average(losses.numpy(force=True), weights=rows.get("weight")))
 
 
-def in_pieces(rows: Rows) -> list[Rows]:
-    """Runs of rows that are few enough to evaluate at once."""
-    return [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
-
-
-def gaussian_nll(lower: Tensor, upper: Tensor, fit_mean: bool, weights: np.ndarray | None = None) -> Tensor:
+def gaussian_nll(lower: Tensor, upper: Tensor, fit_mean: bool, weights: Tensor | None = None) -> Tensor:
     """-log likelihood of each censored value, (n,), under the Gaussian that fits them all best.
 
     Args:
@@ -66,24 +62,22 @@ def gaussian_nll(lower: Tensor, upper: Tensor, fit_mean: bool, weights: np.ndarr
     return each(best.x)
 
 
-def _crps(model: Model, rows: Rows) -> Tensor:
+def _crps(model: Model, rows: Batch) -> Tensor:
     """Unlike a likelihood, it compares distributions of counts with those of amounts."""
-    return metrics.crps(model.law(rows), torch.tensor(rows.y), reduction="none")
+    return metrics.crps(model.law(rows), rows["y"], reduction="none")
 
 
-def _censored_nll(model: Model, rows: Rows) -> Tensor:
-    lower, upper = (torch.tensor(rows.extras[end]) for end in ("lower", "upper"))
+def _censored_nll(model: Model, rows: Batch) -> Tensor:
+    lower, upper = rows["lower"], rows["upper"]
     # Without its bounds a row suits any method, so one that ignores censoring can be compared too.
-    inputs = Rows(rows.features, x_error=rows.x_error)
-    inputs.extras = {role: values for role, values in rows.extras.items() if role == "exposure"}
+    inputs = {name: rows[name] for name in ("x", "exposure", "x_error") if name in rows}
     if not isinstance(prediction := model.predict(inputs), Law):
-        point, weights = model.point(inputs), rows.extras.get("weight")
+        point = model.point(inputs)
         residuals = zip((lower - point).T, (upper - point).T, strict=True)
-        return torch.stack([gaussian_nll(*ends, False, weights) for ends in residuals]).sum(0)
+        return torch.stack([gaussian_nll(*ends, False, rows.get("weight")) for ends in residuals]).sum(0)
     if len(model.targets) == 1:
         return metrics.censored_nll(prediction, lower, upper, reduction="none")
     # A joint probability of intervals is known only to the loss that trains on it.
-    batch = model.batch(rows)
-    members = Objective.of(model.loss).training_loss(model.outputs(batch), batch).double()
-    log_slopes = model.scaler.log_slope(model.scaler.encode(torch.tensor(rows.y))).where(lower == upper, 0)
+    members = model.objective.training_loss(model.outputs(model.inputs(rows)), model.scale(rows)).double()
+    log_slopes = model.scaler.log_slope(model.scaler.encode(rows["y"])).where(lower == upper, 0)
     return np.log(len(members)) - (-members).logsumexp(0) + log_slopes.sum(1)
