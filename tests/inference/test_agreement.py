@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch import distributions as D
 
-from torchregress.data.synthetic import agreement
 from torchregress.distributions.priors import Prior
-from torchregress.inference.agreement import find_difference
+from torchregress.inference import simulations
+from torchregress.inference.simulations import find_difference
 
 
 def correlated(rho, d=2):
@@ -67,7 +67,7 @@ def test_false_alarms_are_no_more_frequent_than_stated(name, monkeypatch):
     prior = Prior(PRIORS[name])
     assert find_difference(prior, prior.sample(30_000).double()) is None
     # One in a million cannot be counted, but the same bound at a level that can be must hold too.
-    monkeypatch.setattr(agreement, "FALSE_ALARMS", 0.1)
+    monkeypatch.setattr(simulations, "FALSE_ALARMS", 0.1)
     alarms = [find_difference(prior, prior.sample(200).double(), seed) is not None for seed in range(20)]
     assert sum(alarms) <= 4
 

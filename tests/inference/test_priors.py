@@ -7,7 +7,7 @@ from torch import distributions as D
 
 from torchregress._utils.errors import InputError
 from torchregress.distributions.priors import Prior
-from torchregress.inference.descriptions import check_sizes, describe, rebuild
+from torchregress.inference.files import check_sizes, describe, rebuild
 
 LOG_UNIFORM = D.TransformedDistribution(D.Uniform(0.0, 1.0), [D.AffineTransform(-1.0, 2.0), D.ExpTransform()])
 PRIORS = [

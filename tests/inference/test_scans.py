@@ -9,8 +9,7 @@ from torch.distributions import MultivariateNormal, Normal, Uniform
 
 from torchregress._utils.errors import InputError
 from torchregress.distributions.priors import Prior
-from torchregress.inference.grids import posterior_log_weights
-from torchregress.inference.scans import Scan
+from torchregress.inference.scans import Scan, posterior_log_weights
 
 BOX = Prior(Uniform(-2 * torch.ones(2), 2))
 

@@ -10,7 +10,7 @@ from torch.distributions import Normal, Poisson
 
 from torchregress._utils.errors import InputError
 from torchregress.inference import PosteriorEstimator
-from torchregress.inference.failures import Success
+from torchregress.inference.likelihoods import Success
 from torchregress.inference.training import has_ties
 
 PRIOR = Normal(0.0, 1.0)

@@ -1,8 +1,7 @@
 """Simulation-based inference: posteriors and likelihood scans from a user's own simulations."""
 
 from torchregress.inference.estimator import PosteriorEstimator
-from torchregress.inference.grids import posterior_log_weights
 from torchregress.inference.posterior import Posterior
-from torchregress.inference.scans import Scan
+from torchregress.inference.scans import Scan, posterior_log_weights
 
 __all__ = ["Posterior", "PosteriorEstimator", "Scan", "posterior_log_weights"]

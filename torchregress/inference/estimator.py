@@ -11,16 +11,11 @@ from torch import Tensor, nn
 from torchregress._utils.errors import InputError, unknown
 from torchregress.distributions.priors import Prior
 from torchregress.inference import files
-from torchregress.inference.failures import Success
 from torchregress.inference.files import Fitted, Priors
-from torchregress.inference.likelihoods import density_likelihood, ratio_likelihood, with_failures
-from torchregress.inference.options import check_options
+from torchregress.inference.likelihoods import Success, density_likelihood, ratio_likelihood, with_failures
 from torchregress.inference.posterior import DirectPosterior, Posterior
-from torchregress.inference.resemblance import Resemblance
-from torchregress.inference.summaries import Summaries, as_numbers
+from torchregress.inference.summaries import Resemblance, Summaries, as_numbers
 from torchregress.model import Model
-from torchregress.model.options import as_composed
-from torchregress.tables import Rows
 
 METHODS: dict[str, dict[str, str]] = {
     "npe": {},
@@ -47,7 +42,7 @@ class PosteriorEstimator:
             that bear only on tables, regions or a run's folder are refused.
 
     Attributes:
-        model_: The fitted network, in the prior's working coordinates.
+        model_: The fitted network, on scaled inputs and in the prior's working coordinates.
         facts_: What the fit found: its `density`, `n_simulations`, `n_dropped` and `validation_loss`.
 
     Examples:
@@ -90,6 +85,7 @@ class PosteriorEstimator:
             failures_dropped: For "npe", says that θ was drawn from the prior and that the simulations that
                 failed were then left out. The rest need not follow the prior, so they are not tested.
         """
+        # Only fitting needs Lightning, Hydra and SciPy's statistics.
         from torchregress.inference import simulations, training
 
         if failures_dropped and self.method != "npe":
@@ -98,6 +94,7 @@ class PosteriorEstimator:
                 "their parameters too, with NaN for x."
             )
         prior, options = Prior(self.prior), self._options()
+        training.check_options(self.method, options, self.embedding is not None)
         theta, x = as_numbers("theta", theta), as_numbers("x", x)
         theta = theta[:, None] if theta.ndim == 1 else theta
         inside, usable = simulations.screen(prior, theta, x)
@@ -116,23 +113,21 @@ class PosteriorEstimator:
         theta, x = theta[usable], x[usable]
 
         summaries = Summaries.of(x, self.embedding)
+        recipe = training.Recipe.of(theta, x, options, embedded=self.embedding is not None)
         if summaries.embedding is not None:
-            summaries.vectors(x[:2])
-            options["trainer.folds"] = 1
-            training.train_embedding(summaries.embedding, summaries.scaled(x), prior.encode(theta), options)
+            summaries.embedding = recipe.train_embedding(summaries, x, prior.encode(theta))
         vectors = summaries.select(x)
         if self.method == "npe" and prior.boxed:
-            prior = training.choose_coordinates(
-                [prior, Prior(self.prior, stretch=True)], vectors, theta, options
-            )
+            prior = recipe.choose_coordinates([prior, Prior(self.prior, stretch=True)], vectors, theta)
         if self.method == "nle":
-            fit = training.fit_simulations(prior.encode(theta), vectors, options, training.has_ties(vectors))
+            fit = recipe.fit(prior.encode(theta), vectors, training.has_ties(vectors))
         else:
-            fit = training.fit_simulations(vectors, prior.encode(theta), options)
-        fit.model.spec["data"] |= {"posterior": True, "options": as_composed(self.options, fit.model.spec)}
-        facts = {"density": fit.model.spec["method"]["name"]} | counts | fit.facts
+            fit = recipe.fit(vectors, prior.encode(theta))
+        model, inputs = fit.model, fit.data.inputs
+        model.metadata = training.metadata(self.options)
+        facts = {"density": model.method.name} | counts | fit.facts
         resemblance = Resemblance.fit(x.reshape(len(x), -1))
-        return self._adopt(Fitted(self.method, prior, summaries, fit.model, resemblance, success, facts))
+        return self._adopt(Fitted(self.method, prior, summaries, inputs, model, resemblance, success, facts))
 
     def posterior(self, x_observed: Any, particles: int | None = None) -> Posterior:
         """The posteriors of n observations (n, ...), or of m for each parameter, (n, m, ...).
@@ -159,8 +154,9 @@ class PosteriorEstimator:
                 stacklevel=2,
             )
         if fitted.method == "npe":
-            return DirectPosterior(fitted.prior, fitted.model.law(Rows.from_arrays(x[:, 0])), particles)
-        likelihood = (density_likelihood if fitted.method == "nle" else ratio_likelihood)(fitted.model, x)
+            return DirectPosterior(fitted.prior, fitted.model.law({"x": fitted.inputs(x[:, 0])}), particles)
+        read = density_likelihood if fitted.method == "nle" else ratio_likelihood
+        likelihood = read(fitted.model, fitted.inputs, x)
         if fitted.success is not None:
             likelihood = with_failures(likelihood, fitted.success, m)
         return Posterior(fitted.prior, likelihood, n, particles)
@@ -187,7 +183,7 @@ class PosteriorEstimator:
             embedding: A network like the one trained, if there was one. A copy gets the saved weights.
         """
         prior, fitted = files.read(path, prior, embedding)
-        random_state, options = fitted.model.spec["seed"], fitted.model.spec["data"].get("options")
+        random_state, options = fitted.model.method.seed, fitted.model.metadata.get("options")
         estimator = cls(prior, fitted.method, embedding=embedding, random_state=random_state, options=options)
         return estimator._adopt(fitted)
 
@@ -195,9 +191,7 @@ class PosteriorEstimator:
         if self.random_state is not None and self.options.get("seed", self.random_state) != self.random_state:
             raise InputError("random_state and the option 'seed' differ. Give one of them.")
         seed = int(torch.randint(2**31, ())) if self.random_state is None else self.random_state
-        options = {"seed": seed} | METHODS[self.method] | self.options
-        check_options(self.method, options, self.embedding is not None)
-        return options
+        return {"seed": seed} | METHODS[self.method] | self.options
 
     def _adopt(self, fitted: Fitted) -> Self:
         self._fitted, self.model_, self.facts_ = fitted, fitted.model, fitted.facts
@@ -215,7 +209,7 @@ class PosteriorEstimator:
         if fitted.resemblance is not None:
             far |= fitted.resemblance.outside(observed.reshape(n * m, -1))
         if fitted.method != "nle":
-            far |= torch.tensor(fitted.model.encoder.far_outside(Rows.from_arrays(x.flatten(0, 1)).features))
+            far |= fitted.inputs.far_outside(x).flatten()
         elif fitted.model.masses is not None:
             far |= ~fitted.model.masses.possible(x).all(-1).flatten()
         return far.view(n, m).double().mean(1) > MOST_FAR

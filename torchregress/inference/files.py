@@ -1,27 +1,58 @@
-"""The file of a fitted posterior: a model's file, with what inference adds to it."""
+"""The file of a fitted posterior: a model's file, with its prior and all else that inference adds."""
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch import Tensor, distributions, nn
+from torch.distributions import Distribution, Transform
 
-from torchregress._utils.errors import InputError
+from torchregress._utils.errors import InputError, unknown
 from torchregress.distributions.priors import Prior
-from torchregress.inference.descriptions import check_sizes, describe, rebuild
-from torchregress.inference.failures import Success
-from torchregress.inference.resemblance import Resemblance
-from torchregress.inference.summaries import Summaries
+from torchregress.inference.likelihoods import Success
+from torchregress.inference.summaries import InputScaler, Resemblance, Summaries
 from torchregress.model import Model
-from torchregress.model.migrations import upgrade_posterior
-from torchregress.model.storage import load_model, read_tensors, write_tensors
+from torchregress.model.storage import load_model, read_tensors, save_model
+from torchregress.model.table import TableModel
 
 Priors = Distribution | Sequence[Distribution]
+
+ARGUMENTS = {
+    name: arguments.split()
+    for names, arguments in {
+        "Normal LogNormal Cauchy Laplace Gumbel": "loc scale",
+        "HalfNormal HalfCauchy": "scale",
+        "Uniform": "low high",
+        "Beta Kumaraswamy": "concentration1 concentration0",
+        "Gamma InverseGamma": "concentration rate",
+        "Exponential": "rate",
+        "Chi2": "df",
+        "StudentT": "df loc scale",
+        "Weibull": "scale concentration",
+        "Pareto": "scale alpha",
+        "Dirichlet": "concentration",
+        "MultivariateNormal": "loc covariance_matrix",
+        "Categorical": "probs",
+        "Independent": "base_dist reinterpreted_batch_ndims",
+        "MixtureSameFamily": "mixture_distribution component_distribution",
+        "TransformedDistribution": "base_dist transforms",
+        "AffineTransform": "loc scale event_dim",
+        "PowerTransform": "exponent",
+        "ExpTransform SigmoidTransform SoftplusTransform TanhTransform": "",
+    }.items()
+    for name in names.split()
+}
+"""The classes that a saved prior may name, and the attributes that their constructors take in order."""
+
+PARTS_PER_PARAMETER = 1000
+
+_REACH = 1e4
+"""In overall standard deviations. No entry among up to 10⁸ can have lain further from their mean."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +62,7 @@ class Fitted:
     method: str
     prior: Prior
     summaries: Summaries
+    inputs: InputScaler
     model: Model
     resemblance: Resemblance | None
     success: Success | None
@@ -48,13 +80,13 @@ def write(path: str | os.PathLike[str], fitted: Fitted) -> None:
         "shape": fitted.summaries.shape,
         "embedded": fitted.summaries.embedding is not None,
         "summaries": dict(fitted.summaries.state_dict()),
+        "inputs": dict(fitted.inputs.state_dict()),
         "resemblance": fitted.resemblance and vars(fitted.resemblance),
         "success": fitted.success and vars(fitted.success),
     }
     with suppress(LookupError):
         own["prior"] = describe([factor.distribution for factor in fitted.prior.factors])
-    state = dict(fitted.model.state_dict())
-    write_tensors(path, "model", {"spec": fitted.model.spec, "state": state, "posterior": own})
+    save_model(fitted.model, path, posterior=own)
 
 
 def read(
@@ -66,9 +98,10 @@ def read(
         raise InputError(f"{path} holds a regression model. Open it with torchregress.load.")
     try:
         own = saved["posterior"]
-        working_d = _check_sizes(own, model)
         if saved["version"] < 2:
-            upgrade_posterior(own)
+            model = upgrade_posterior(own, model)
+        inputs = _read_inputs(own["inputs"], model)
+        working_d = _check_sizes(own, len(inputs.used), len(model.targets))
         given, prior = _read_prior(path, own, given)
         _require(prior.working_d == working_d)
         resemblance = own["resemblance"] and Resemblance(**own["resemblance"])
@@ -76,7 +109,8 @@ def read(
         _require(not resemblance or _shapes(resemblance) == resemblance.shapes(math.prod(own["shape"])))
         _require(not success or _shapes(success) == success.shapes(working_d))
         summaries = _read_summaries(path, own, embedding)
-        return given, Fitted(own["method"], prior, summaries, model, resemblance, success, own["facts"])
+        fitted = Fitted(own["method"], prior, summaries, inputs, model, resemblance, success, own["facts"])
+        return given, fitted
     except InputError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -85,10 +119,40 @@ def read(
         ) from error
 
 
-def _check_sizes(own: dict[str, Any], model: Model) -> int:
+def upgrade_posterior(own: dict[str, Any], model: Model) -> Model:
+    """Complete the "posterior" entry of a file of format 1 in place, so that it answers as before.
+
+    Its model read tables. The result takes tensors, since the entry now scales them as the encoder did.
+    """
+    if not isinstance(model, TableModel) or model.encoder is None:
+        raise ValueError("A posterior of format 1 has an encoder.")
+    encoder, summaries = model.encoder, own["summaries"]
+    numbers = set(encoder.numbers)
+    used = [name in numbers for name in encoder.readings]
+    own["inputs"] = InputScaler.of(used, encoder.scaler, encoder.envelope, encoder.linear).state_dict()
+    for end, reach in (("low", -_REACH), ("high", _REACH)):
+        bound = summaries["centre"] + reach * summaries["spread"]
+        summaries[end] = bound if own["embedded"] else bound.expand(own["shape"])
+    own |= {"probe": None, "resemblance": None, "success": None}
+    plain = Model.build(model.method, model.schema)
+    plain.load_state_dict(model.state_dict())
+    # The estimator's options were not recorded.
+    plain.metadata = {"posterior": True, "options": {}}
+    return plain
+
+
+def _read_inputs(state: dict[str, Tensor], model: Model) -> InputScaler:
+    _require(all(map(_stored, state.values())))
+    inputs = InputScaler(**state)
+    _require(inputs.used.dtype == inputs.judged.dtype == torch.bool)
+    _require({name: values.shape for name, values in state.items()} == inputs.shapes())
+    _require(len(inputs.anchor) == model.schema.n_features)
+    return inputs
+
+
+def _check_sizes(own: dict[str, Any], n_inputs: int, n_targets: int) -> int:
     """Hold the declared sizes to those of the network. Returns its number of working coordinates."""
-    sizes = len(model.encoder.readings), len(model.targets)
-    working_d, size = sizes if own["method"] == "nle" else sizes[::-1]
+    working_d, size = (n_inputs, n_targets) if own["method"] == "nle" else (n_targets, n_inputs)
     # A simplex has one parameter more than it has working coordinates.
     _require(working_d <= own["d"] <= 2 * working_d)
     check_sizes(own.get("prior", []), own["d"])
@@ -166,3 +230,62 @@ def _shapes(part: Resemblance | Success) -> list[tuple[int, ...]]:
 def _require(consistent: bool) -> None:
     if not consistent:
         raise ValueError("The posterior's sizes disagree.")
+
+
+def describe(part: Any) -> Any:
+    """A distribution as plain data. Raises `LookupError` for a class that is not among `ARGUMENTS`."""
+    if isinstance(part, list):
+        return [describe(each) for each in part]
+    if isinstance(part, Tensor):
+        # A view would be saved with all of the storage behind it.
+        return part.detach().cpu().clone(memory_format=torch.contiguous_format)
+    if not isinstance(part, Distribution | Transform):
+        return part
+    name = type(part).__name__
+    if type(part) is not getattr(distributions, name, None):
+        raise LookupError(name)
+    return {"name": name, "arguments": [describe(getattr(part, key)) for key in ARGUMENTS[name]]}
+
+
+def rebuild(data: Any) -> Any:
+    """The inverse of `describe`."""
+    if isinstance(data, list):
+        return [rebuild(each) for each in data]
+    if not isinstance(data, dict):
+        return data
+    if data["name"] not in ARGUMENTS:
+        raise unknown("prior", data["name"], ARGUMENTS)
+    return getattr(distributions, data["name"])(*rebuild(data["arguments"]))
+
+
+def check_sizes(data: Any, d: int) -> None:
+    """Raise `ValueError` for a description that is larger than a prior over `d` parameters can be.
+
+    A tensor may repeat one stored number, and a distribution broadcasts its arguments, so a few bytes can
+    describe gigabytes. The most that a real prior repeats is one covariance for each stored mean.
+    """
+    parts = list(islice(_parts(data), PARTS_PER_PARAMETER * d + 1))
+    if len(parts) > PARTS_PER_PARAMETER * d:
+        raise ValueError(f"The prior has too many parts for {d} parameters.")
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    stored = sum(each.untyped_storage().nbytes() // each.element_size() for each in tensors)
+    sizes = [each.numel() for each in tensors]
+    for part in parts:
+        if isinstance(part, dict) and part["name"] in ARGUMENTS:
+            shapes = [
+                value.shape[:-1] if key == "covariance_matrix" else value.shape
+                for key, value in zip(ARGUMENTS[part["name"]], part["arguments"], strict=True)
+                if isinstance(value, Tensor)
+            ]
+            sizes.append(torch.broadcast_shapes(*shapes).numel())
+    if max(sizes, default=0) > d * max(stored, d):
+        raise ValueError(f"The prior is too large for {d} parameters.")
+
+
+def _parts(data: Any) -> Iterator[Any]:
+    yield data
+    if isinstance(data, dict):
+        yield from _parts(data["arguments"])
+    elif isinstance(data, list):
+        for each in data:
+            yield from _parts(each)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchregress._utils.batches import chunks
 from torchregress._utils.errors import InputError
 from torchregress.distributions.law import Law
 from torchregress.distributions.priors import Prior, on_cpu
+from torchregress.inference.samplers import LogLikelihood, Sampler
 from torchregress.inference.scans import Scan
-from torchregress.inference.smc import LogLikelihood, Sampler
 
 PARTICLES_AT_ONCE = 2**16
 LEAST_ACCEPTANCE = 0.01
@@ -118,7 +119,7 @@ class Posterior(Distribution):
         return values.to(self.dtype).to(self.prior.device)
 
     def _blocks(self, rows: Tensor, count: int = 0) -> Sequence[Tensor]:
-        return rows.split(max(1, PARTICLES_AT_ONCE // max(count, len(self.start))))
+        return [rows[part] for part in chunks(len(rows), PARTICLES_AT_ONCE // max(count, len(self.start)))]
 
     @torch.no_grad()
     def _anneal(self, rows: Tensor) -> Tensor:
@@ -144,13 +145,13 @@ class Posterior(Distribution):
 
 
 class DirectPosterior(Posterior):
-    """A law of the parameters, cut to the prior's support and renormalised.
+    """A distribution of the parameters, cut to the prior's support and renormalised.
 
     Draws come by rejection. An observation that would accept under 1% goes to the tempered sampler.
 
     Args:
         prior: The prior.
-        law: The law of the prior's working coordinates, for n observations.
+        law: The distribution of the prior's working coordinates, for n observations.
     """
 
     def __init__(self, prior: Prior, law: Law, particles: int | None = None) -> None:
@@ -192,7 +193,7 @@ class DirectPosterior(Posterior):
             draws[place[draw, row], todo[row]] = z[draw, row]
             found[todo] += inside.sum(0)
             tried[todo] += size
-            # The budget: a row stops once it has clearly accepted less than the least share.
+            # The budget: a row stops once it has clearly accepted less than the least proportion.
             todo = ((found < count) & (found + 10 > LEAST_ACCEPTANCE * tried)).nonzero()[:, 0]
             needed = ((count - found) * tried / (found + 1))[todo].tolist()
             size = min(int(1.2 * max(needed, default=0)) + 16, 4 * PARTICLES_AT_ONCE // max(1, len(todo)))

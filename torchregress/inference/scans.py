@@ -1,25 +1,29 @@
-"""Likelihood scans: best fits, profiles and intervals."""
+"""Likelihood scans on a grid of parameters: best fits, profiles, intervals and the grid's posterior."""
 
 import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import combinations
 from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
 from torchregress._utils import sampling
+from torchregress._utils.batches import chunks
 from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.numerics import bisect, pattern_search
 from torchregress._utils.sampling import resample
 from torchregress.calibration.base import conformal_quantile
 from torchregress.distributions.priors import Prior, on_cpu
-from torchregress.inference.climbing import climb, curvature
-from torchregress.inference.grids import Grid, posterior_log_weights
 
 ONE_SIGMA = math.erf(0.5**0.5)
+MOST_POINTS = 10**6
 PAIRS_AT_ONCE = 2**16
 NODES = 64
+HALVINGS, ROUNDS = 8, 10
+"""How far an interval's end, and a maximum, are refined off the grid."""
 
 
 def wilks_threshold(coverage: float) -> float:
@@ -27,6 +31,99 @@ def wilks_threshold(coverage: float) -> float:
     if not 0 < coverage < 1:
         raise InputError(f"coverage must lie strictly between 0 and 1, not {coverage!r}.")
     return NormalDist().inv_cdf((1 + coverage) / 2) ** 2
+
+
+def posterior_log_weights(
+    log_ratio: Tensor, *, log_prior: Tensor | None = None, log_reference: Tensor | None = None, dim: int = -1
+) -> Tensor:
+    """log softmax(log_ratio + log_prior - log_reference) along `dim`: the posterior of some candidates.
+
+    Args:
+        log_ratio: Each candidate's log-likelihood up to a constant, (K,) or (N, K). Divide contrastive scores
+            by their temperature first.
+        log_prior: The candidates' prior log-density, which broadcasts to `log_ratio`.
+        log_reference: Likewise, the log-density from which the candidates were drawn.
+
+    Examples:
+        >>> posterior_log_weights(torch.tensor([1.0, 3.0]).log()).exp()
+        tensor([0.2500, 0.7500])
+    """
+    total = torch.zeros_like(log_ratio)
+    terms = {"log_ratio": (1, log_ratio), "log_prior": (1, log_prior), "log_reference": (-1, log_reference)}
+    for name, (sign, term) in terms.items():
+        if term is None:
+            continue
+        if not term.isfinite().all():
+            raise InputError(f"{name} has values that are not finite. Leave those candidates out.")
+        if term.ndim > total.ndim or any(
+            a not in (1, b) for a, b in zip(term.shape[::-1], total.shape[::-1], strict=False)
+        ):
+            raise InputError(
+                f"{name} of shape {tuple(term.shape)} does not broadcast to {tuple(total.shape)}."
+            )
+        total = total + sign * term
+    return total.log_softmax(dim)
+
+
+def product(axes: Sequence[Tensor]) -> Tensor:
+    """Every combination of the axes' values, the first the slowest: (points, d)."""
+    return torch.cartesian_prod(*axes).view(-1, len(axes))
+
+
+class Grid:
+    """Points with a cell around each. Cells meet halfway between points, so those at the ends are halved.
+
+    Args:
+        axes: Ascending values of each parameter. The default spans the prior with up to 31 on each axis.
+
+    Attributes:
+        points, corners, widths: Each point, and its cell's lower corner and size, (points, d).
+        low, high, steps: The grid's corners and mean spacings, (d,).
+    """
+
+    def __init__(self, prior: Prior, axes: Sequence[Tensor] | None = None) -> None:
+        if prior.working_d != prior.d:
+            raise InputError("A grid cannot cover a simplex. Summarise the posterior's draws instead.")
+        draws = prior.points(2**15).double()
+        if axes is None:
+            ends = draws.quantile(draws.new_tensor([1e-4, 1 - 1e-4]), 0)
+            count = min(max(int(20_000 ** (1 / prior.d)), 2), 31)
+            axes = [torch.linspace(low, high, count, dtype=torch.float64) for low, high in ends.T]
+        self.axes = [on_cpu(axis) for axis in axes]
+        if len(axes) != prior.d or any(
+            a.ndim != 1 or len(a) < 2 or not (a.diff() > 0).all() for a in self.axes
+        ):
+            raise InputError(
+                f"Give {prior.d} axes, one for each parameter, of at least two ascending values."
+            )
+        self.shape = torch.Size(map(len, self.axes))
+        if self.shape.numel() > MOST_POINTS:
+            raise InputError(
+                f"A grid of {self.shape.numel():,} points is too large. Give the nuisance parameters two or "
+                "three values each, since profiling refines them, or summarise the posterior's draws."
+            )
+        edges = [torch.cat([axis[:1], (axis[1:] + axis[:-1]) / 2, axis[-1:]]) for axis in self.axes]
+        self.points, self.corners = product(self.axes), product([edge[:-1] for edge in edges])
+        self.widths = product([edge.diff() for edge in edges])
+        self.low, self.high = self.points[0], self.points[-1]
+        self.steps = (self.high - self.low) / (draws.new_tensor(self.shape) - 1)
+        # At its centre a cell is inside the support even where the grid ends on an open bound.
+        self.log_prior = prior.log_prob(self.corners + self.widths / 2)
+        if not self.log_prior.isfinite().all():
+            raise InputError("The grid leaves the prior's support, where nothing was simulated. Narrow it.")
+        self.log_mass = self.log_prior + self.widths.log().sum(-1)
+
+    def along(self, values: Tensor, parameter: int) -> Tensor:
+        """Values of the points, (points, ...), as (the parameter's axis, all other axes, ...)."""
+        shaped = values.unflatten(0, self.shape).movedim(parameter, 0)
+        return shaped.reshape(self.shape[parameter], -1, *values.shape[1:])
+
+    def median(self, mass: Tensor, parameter: int) -> Tensor:
+        """A parameter's median, (n,), if each cell's mass, (points, n), is spread evenly within it."""
+        mass = self.along(mass, parameter).sum(1)
+        widths = self.along(self.widths, parameter)[:, 0, parameter]
+        below = ((0.5 - mass.cumsum(0) + mass) / mass.clamp(min=1e-300)).clamp(0, 1)
+        return self.low[parameter] + widths @ below
 
 
 class Scan:
@@ -114,10 +211,9 @@ class Scan:
             [torch.searchsorted(axis, inner[0]) - 1, torch.searchsorted(axis, inner[1], right=True)]
         )
         outer = axis[beyond.clamp(0, len(axis) - 1)]
-        for _ in range(8):
-            middle = (inner + outer) / 2
-            inside = self.statistic(parameter, middle, nuisance) <= threshold
-            inner, outer = middle.where(inside, inner), outer.where(inside, middle)
+        inner, outer = bisect(
+            lambda values: self.statistic(parameter, values, nuisance) <= threshold, inner, outer, HALVINGS
+        )
         lower, upper = (inner + outer) / 2
         return lower, upper
 
@@ -129,7 +225,7 @@ class Scan:
         nuisance: str = "profile",
         threshold: float | None = None,
     ) -> float:
-        """In a scan of simulations, the share of intervals that hold the true parameters `theta`, (n, d)."""
+        """In a scan of simulations, the proportion of intervals that hold the true `theta`, (n, d)."""
         lower, upper = self.interval(parameter, coverage, nuisance, threshold)
         truth = self._truth(theta, parameter)
         return ((lower <= truth) & (truth <= upper)).double().mean().item()
@@ -168,12 +264,26 @@ class Scan:
         return theta[:, parameter]
 
     def _evaluate(self, theta: Tensor) -> Tensor:
-        return torch.cat([self.log_likelihood(part) for part in theta.split(max(1, PAIRS_AT_ONCE // self.n))])
+        return torch.cat(
+            [self.log_likelihood(theta[part]) for part in chunks(len(theta), PAIRS_AT_ONCE // self.n)]
+        )
 
     def _climb(
         self, function: Callable[[Tensor], Tensor], start: Tensor, free: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return climb(function, start, free * self.grid.steps / 2, self.grid.low, self.grid.high)
+        """Refine maxima, (n, d), in the `free` coordinates, by a pattern search with a Newton step."""
+        if not free.any():
+            return start, function(start[None])[0]
+        steps = self.grid.steps / 2
+        axes = steps.diag()[free]
+
+        def newton(gains: Tensor) -> Tensor:
+            gradient, hessian = _quadratic(gains, len(axes))
+            return torch.linalg.solve_ex(-hessian, gradient).result.nan_to_num(0, 0, 0) @ axes
+
+        # The stencil shrinks once the maximum lies inside it.
+        moves, low, high = _stencil(axes, start), self.grid.low, self.grid.high
+        return pattern_search(function, start, moves, low, high, ROUNDS, leap=newton, reach=0.99 * steps)
 
     def _only(self, parameter: int) -> Tensor:
         return torch.arange(len(self.axes)) == parameter
@@ -181,7 +291,7 @@ class Scan:
     @cached_property
     def _maximum(self) -> tuple[Tensor, Tensor]:
         return self._climb(
-            self._evaluate, self.grid.points[self._flat.argmax(0)], torch.ones_like(self.grid.steps)
+            self._evaluate, self.grid.points[self._flat.argmax(0)], torch.ones(self.prior.d, dtype=torch.bool)
         )
 
     def _peak(self, parameter: int, nuisance: str) -> tuple[Tensor, Tensor]:
@@ -229,7 +339,7 @@ class Scan:
         steps, free = grid.steps[~fixed], len(fixed) - 1
         axes = grid.steps.diag()[~fixed]
         centre = best.where(fixed, best.clamp(grid.low + grid.steps / 3, grid.high - grid.steps / 3))
-        bends, directions = torch.linalg.eigh(-16 * curvature(self._evaluate, centre, axes / 4))
+        bends, directions = torch.linalg.eigh(-16 * _curvature(self._evaluate, centre, axes / 4))
         widths = 1.3 * bends.clamp(min=0.25).rsqrt()
         noise = sampling.normal(NODES * free, free).to(best)[:, None]
         nodes = best + torch.einsum("nij,knj->kni", directions, noise * widths) @ axes
@@ -251,3 +361,25 @@ class Scan:
         terms = torch.cat([cut + log_mass, self._evaluate(inside) + node_mass])
         shared = torch.nn.functional.softplus(log_crowding(torch.cat([points, nodes])))
         return (terms - shared).logsumexp(0) - log_mass.logsumexp(0)
+
+
+def _curvature(function: Callable[[Tensor], Tensor], centre: Tensor, axes: Tensor) -> Tensor:
+    """The Hessian at `centre`, (..., d), by differences along `axes`, (free, d), and in their units."""
+    return _quadratic(function(centre + _stencil(axes, centre)) - function(centre[None]), len(axes))[1]
+
+
+def _stencil(axes: Tensor, centre: Tensor) -> Tensor:
+    half = torch.stack([*axes, *(a + b for a, b in combinations(axes, 2))])
+    return torch.cat([half, -half]).view(-1, *[1] * (centre.ndim - 1), centre.shape[-1])
+
+
+def _quadratic(rises: Tensor, free: int) -> tuple[Tensor, Tensor]:
+    """The gradient and Hessian of the quadratic through the stencil."""
+    forward, backward = rises.nan_to_num(0, 0, 0).movedim(0, -1).chunk(2, -1)
+    gradient, bend = (forward - backward)[..., :free] / 2, forward + backward
+    rows, columns = torch.triu_indices(free, free, 1, device=rises.device)
+    hessian = bend[..., :free].diag_embed()
+    hessian[..., rows, columns] = hessian[..., columns, rows] = (
+        bend[..., free:] - bend[..., rows] - bend[..., columns]
+    ) / 2
+    return gradient, hessian

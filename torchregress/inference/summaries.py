@@ -1,14 +1,27 @@
-"""From a simulator's output, of any shape, to the vector that a model sees."""
+"""From a simulator's output, of any shape, to a network's inputs, and whether it is like the simulations."""
 
 from copy import deepcopy
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError
+from torchregress._utils.layers import Float64Buffers
 from torchregress.distributions.priors import on_cpu
+from torchregress.tables.numeric import ENVELOPE_COLUMNS, SAMPLE_ROWS, Envelope, Scaler
+
+ROWS_AT_ONCE = 1024
+ROUNDING = 1e-15
+"""A column whose range is no larger than this proportion of its size is constant."""
+
+COMPONENTS = 16
+LANDMARKS = 512
+MOST_HELD_OUT = 4000
+LEVEL = 0.999
+"""The largest distance would not do, since one corrupt simulation would hide all observations like it."""
 
 
 def as_numbers(name: str, values: Any) -> Tensor:
@@ -71,7 +84,7 @@ class Summaries(nn.Module):
     def vectors(self, x: Tensor) -> Tensor:
         if self.embedding is None:
             return x.reshape(len(x), -1)
-        vectors = torch.cat([self.embedding(part) for part in self.scaled(x).split(1024)])
+        vectors = torch.cat([self.embedding(part) for part in self.scaled(x).split(ROWS_AT_ONCE)])
         if vectors.ndim != 2 or len(vectors) != len(x):
             raise InputError(
                 f"An embedding must map {tuple(x.shape)} to (rows, size), not {tuple(vectors.shape)}."
@@ -111,3 +124,159 @@ class Summaries(nn.Module):
         return self.vectors(x.flatten(0, 1).clamp(self.low, self.high))[:, self.varies].unflatten(
             0, x.shape[:2]
         )
+
+
+class InputScaler(Float64Buffers):
+    """Scales vectors as a table's numbers are scaled, in torch: from (..., p) to float32 (..., q).
+
+    It drops the constant columns. Each other becomes (g(x - anchor) - centre) / spread, clipped to `limits`,
+    where g(u) is asinh(u / knee) for a long tail, and u itself where the knee is infinite.
+
+    Attributes:
+        used: Whether each column is kept, (p,).
+        anchor, knee, centre, spread: Each (q,).
+        limits: The least and the greatest output, (2, q).
+        familiar: The outputs' widened training range, (2, q). These are the limits, but for a linear model.
+        judged: Whether each output is one of the e that `far_outside` also judges together, (q,).
+        mean, whitener, radius: Their familiar ellipsoid, |whitener (z - mean)| ≤ radius: (e,), (e, e) and ().
+
+    Examples:
+        >>> x = torch.tensor([[1.0, 7.0], [3.0, 7.0]])
+        >>> InputScaler.fit(x)(torch.tensor([[3.0, 7.0], [99.0, 7.0]])).flatten()
+        tensor([1.0000, 1.5000])
+    """
+
+    used: Tensor
+    anchor: Tensor
+    knee: Tensor
+    centre: Tensor
+    spread: Tensor
+    limits: Tensor
+    familiar: Tensor
+    judged: Tensor
+    mean: Tensor
+    whitener: Tensor
+    radius: Tensor
+
+    def __init__(self, **buffers: Tensor) -> None:
+        super().__init__()
+        for name, values in buffers.items():
+            self.register_buffer(name, values)
+
+    @classmethod
+    def fit(cls, x: Tensor, linear: bool = False) -> Self:
+        """From the training rows, (n, p). For a `linear` model the map is affine."""
+        values = on_cpu(x).numpy(force=True)
+        used = np.ptp(values, axis=0) > ROUNDING * np.abs(values).max(0)
+        if not used.any():
+            raise InputError("theta, or x, is the same in all training simulations. Simulate varied ones.")
+        values = values[:, used]
+        scaler = Scaler.fit(list(np.ascontiguousarray(values.T)), linear)
+        judged = continuous_columns(torch.from_numpy(values))[:ENVELOPE_COLUMNS]
+        rows = np.random.default_rng(0).choice(len(values), min(len(values), SAMPLE_ROWS), replace=False)
+        envelope = Envelope.fit(scaler[judged].standardise(values[:, judged][rows]), judged)
+        return cls.of(used.tolist(), scaler, envelope, linear)
+
+    @classmethod
+    def of(cls, used: list[bool], scaler: Scaler, envelope: Envelope | None, linear: bool) -> Self:
+        """From what was fitted in NumPy to the `used` columns."""
+        envelope, q = envelope or Envelope([], [], [], np.inf), sum(used)
+        numbers = {name: getattr(scaler, name) for name in ("anchor", "knee", "centre", "spread")} | {
+            "limits": scaler.clip(np.array([[-np.inf], [np.inf]]).repeat(q, 1), linear),
+            "familiar": np.stack([scaler.low, scaler.high]),
+            "mean": envelope.centre,
+            "whitener": np.reshape(envelope.whitener, 2 * [len(envelope.columns)]),
+            "radius": envelope.radius,
+        }
+        return cls(
+            used=torch.tensor(used),
+            judged=torch.from_numpy(np.isin(range(q), envelope.columns)),
+            **{name: torch.tensor(values, dtype=torch.float64) for name, values in numbers.items()},
+        )
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes that the buffers must have, given `used` and `judged`."""
+        q, e = int(self.used.sum()), int(self.judged.sum())
+        return (
+            dict.fromkeys(["anchor", "knee", "centre", "spread", "judged"], (q,))
+            | dict.fromkeys(["limits", "familiar"], (2, q))
+            | {"used": (len(self.used),), "mean": (e,), "whitener": (e, e), "radius": ()}
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._standardised(x).clamp(*self.limits).float().to(x.device)
+
+    def far_outside(self, x: Tensor) -> Tensor:
+        """Whether each vector, (..., p), leaves the familiar range or the familiar ellipsoid: bool, (...)."""
+        z, (low, high) = self._standardised(x), self.familiar
+        distance = ((z[..., self.judged] - self.mean) @ self.whitener.T).norm(dim=-1)
+        return (((z < low) | (z > high)).any(-1) | (distance > self.radius)).to(x.device)
+
+    def _standardised(self, x: Tensor) -> Tensor:
+        u = x.to(self.anchor.device)[..., self.used] - self.anchor
+        if (warped := self.knee.isfinite()).any():
+            u[..., warped] = (u[..., warped] / self.knee[warped]).asinh()
+        return (u - self.centre) / self.spread
+
+
+def continuous_columns(x: Tensor) -> list[int]:
+    """The indices of the columns of (n, p) that have more than two values."""
+    least, most = x.aminmax(dim=0)
+    return ((least < x) & (x < most)).any(0).nonzero()[:, 0].tolist()
+
+
+@dataclass(frozen=True)
+class Resemblance:
+    """Limits on two distances of a standardised observation, set by simulations that were held out.
+
+    It judges x before any embedding, which keeps only what tells of θ and so makes noise look ordinary.
+
+    One distance is from the space of the simulations' leading principal components. The other, within
+    that space, is to the nearest of some simulations.
+
+    Attributes:
+        centre, spread: Each entry's scale, (p,).
+        components: Orthonormal directions, (p, k).
+        landmarks: Simulations in those directions, (count, k).
+        limits: The two limits.
+
+    Examples:
+        >>> waves = torch.sin(torch.arange(50) / 4 + 7 * torch.rand(300, 1)).double()
+        >>> Resemblance.fit(waves).outside(torch.stack([waves[0], waves[0][torch.randperm(50)]]))
+        tensor([False,  True])
+    """
+
+    centre: Tensor
+    spread: Tensor
+    components: Tensor
+    landmarks: Tensor
+    limits: Tensor
+
+    @classmethod
+    def fit(cls, x: Tensor) -> "Resemblance":
+        """From flattened simulations, (n, p), in which some entry varies."""
+        centre, spread, varies = x.mean(0), x.std(0), (x != x[0]).any(0)
+        spread = spread.where(varies, spread[varies].median())
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+        count = min(LANDMARKS, len(x) // 2)
+        chosen = (x[order[:count]] - centre) / spread
+        components = torch.linalg.svd(chosen, full_matrices=False).Vh[:COMPONENTS].T.clone()
+        fitted = cls(centre, spread, components, chosen @ components, x.new_zeros(2))
+        distances = fitted._distances(x[order[count : count + MOST_HELD_OUT]])
+        typical, far = distances.quantile(x.new_tensor([0.5, LEVEL]), 0)
+        return replace(fitted, limits=far + (far - typical).clamp(min=1))
+
+    def shapes(self, p: int) -> list[tuple[int, ...]]:
+        """The shapes that the attributes must have, for simulations of `p` entries."""
+        count, k = self.landmarks.shape
+        return [(p,), (p,), (p, min(k, COMPONENTS)), (min(count, LANDMARKS), k), (2,)]
+
+    def outside(self, x: Tensor) -> Tensor:
+        """From flattened observations, (n, p), to bool (n,). A distance that overflows is outside."""
+        return ~torch.cat([self._distances(part) <= self.limits for part in x.split(ROWS_AT_ONCE)]).all(1)
+
+    def _distances(self, x: Tensor) -> Tensor:
+        z = (x - self.centre) / self.spread
+        projected = z @ self.components
+        off = (z - projected @ self.components.T).norm(dim=1)
+        return torch.stack([off, torch.cdist(projected, self.landmarks).amin(1)], 1)
