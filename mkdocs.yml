@@ -11,6 +11,7 @@ nav:
   - constraints.md
   - calibration.md
   - diagnostics.md
+  - own_parts.md
   - callbacks.md
   - inference.md
   - scaling.md
@@ -20,6 +21,7 @@ nav:
   - architecture.md
   - API reference:
       - api/estimator.md
+      - api/model.md
       - api/losses.md
       - api/constraints.md
       - api/calibration.md

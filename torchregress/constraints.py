@@ -135,12 +135,12 @@ class RangeHead(Head):
         given = (
             torch.as_tensor(each, dtype=torch.float64).cpu() for each in (low, high, softness, centre, spread)
         )
-        low, high, softness, centre, spread = torch.broadcast_tensors(*map(torch.atleast_1d, given))
-        if not ((low < high) & (softness > 0) & (spread > 0)).all():
+        a, b, k, location, unit = torch.broadcast_tensors(*map(torch.atleast_1d, given))
+        if not ((a < b) & (k > 0) & (unit > 0)).all():
             raise InputError("A range needs low < high, and a positive softness and spread.")
         # Not buffers: casting the module would round them.
-        self.ends = tuple(low.tolist()), tuple(high.tolist())
-        scaled = (low - centre) / spread, (high - centre) / spread, softness / spread, spread
+        self.ends = tuple(a.tolist()), tuple(b.tolist())
+        scaled = (a - location) / unit, (b - location) / unit, k / unit, unit
         self.scaled = tuple(tuple(each.tolist()) for each in scaled)
 
     def constrain(self, h: Tensor) -> Tensor:

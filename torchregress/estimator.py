@@ -150,8 +150,9 @@ class Regressor(RegressorMixin, BaseEstimator):
         config = self._compose()
         inputs = _as_inputs(X) if build_method(config).own_backbone and not _is_table(X) else None
         parts = as_parts(
-            X if inputs is None else _stand_in(inputs), y, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
-            lower=lower, upper=upper, x_error=x_error, y_error=y_error, propensity=propensity,
+            X if inputs is None else _stand_in(inputs), y, sample_weight=sample_weight, groups=groups,
+            exposure=exposure, event=event, lower=lower, upper=upper, x_error=x_error, y_error=y_error,
+            propensity=propensity,
         )  # fmt: skip
         if not (shape := parts["features"].shape)[1]:
             raise InputError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")

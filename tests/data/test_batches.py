@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchregress._utils.errors import InputError
-from torchregress.data import Batches, spill
+from torchregress.data import Batches, disk_cache
 from torchregress.data.batches import ShardedLoader
 
 
@@ -40,12 +40,12 @@ def test_only_the_first_epoch_is_cut_short():
 
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=3), st.integers(1, 400))
 def test_a_spilled_epoch_holds_each_row_once(sizes, batch_size):
-    stored = spill.DiskCache()
+    stored = disk_cache.DiskCache()
     for part in torch.arange(float(sum(sizes))).split(sizes):
         stored.append({"x": part[:, None], "weight": -part, "member_weight": torch.full((len(part), 2), 3.0)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spill, "_POOL_BYTES", 3000)
-        batches = list(epoch := spill.CachedBatches(stored, batch_size))
+        patch.setattr(disk_cache, "_POOL_BYTES", 3000)
+        batches = list(epoch := disk_cache.CachedBatches(stored, batch_size))
     assert len(batches) == len(epoch)
     assert order(batches).sort().values.tolist() == list(range(sum(sizes)))
     for batch in batches:
@@ -54,9 +54,9 @@ def test_a_spilled_epoch_holds_each_row_once(sizes, batch_size):
 
 
 def test_a_sorted_file_is_shuffled_anew_in_each_epoch(monkeypatch):
-    monkeypatch.setattr(spill, "_POOL_BYTES", 100_000)
-    (stored := spill.DiskCache()).append(numbered(100_000))
-    batches = spill.CachedBatches(stored, 1000)
+    monkeypatch.setattr(disk_cache, "_POOL_BYTES", 100_000)
+    (stored := disk_cache.DiskCache()).append(numbered(100_000))
+    batches = disk_cache.CachedBatches(stored, 1000)
     first = order(batches)
     assert (first.view(100, -1).mean(1) - 50_000).abs().max() < 10_000
     assert first.equal(order(batches))

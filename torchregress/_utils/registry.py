@@ -46,5 +46,5 @@ def is_registered(cls: object) -> bool:
     return isinstance(cls, type) and _CLASSES.get(cls.__name__) is cls
 
 
-def import_path(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+def import_path(source: Any) -> str:
+    return f"{source.__module__}.{source.__qualname__}"

@@ -96,7 +96,8 @@ class LoaderSplits(Splits):
         super().__init__()
         self.hooks = hooks
         self.loaders = {part: loader for part, loader in loaders.items() if loader is not None}
-        self.seed, self.notes = seed, []
+        self.seed = seed
+        self.notes: list[str] = []
         for part, loader in self.loaders.items():
             if isinstance(loader, Iterator | Mapping) or _is_several(loader):
                 raise InputError(
@@ -180,7 +181,7 @@ class LoaderSplits(Splits):
             sized = isinstance(loader, DataLoader) and loader.batch_size and _is_indexed(loader)
             return steps, len(loader.sampler) if sized else steps * size(self._first), True  # type: ignore[arg-type]
         sizes = [
-            size(_named(self.hooks(batch), True))
+            len(_named(self.hooks(batch), True)["x"])
             for batch in islice(_seeded(loader, self.seed), LONGEST_EPOCH + 1)
         ]
         return min(len(sizes), LONGEST_EPOCH), sum(sizes[:LONGEST_EPOCH]), len(sizes) <= LONGEST_EPOCH
@@ -344,15 +345,16 @@ def _carve(
             raise InputError("This train_dataloader makes its own batches. Leave out trainer.batch_size.")
         if "calibration" in parts:
             raise InputError(
-                "No calibration rows can be carved from a train_dataloader that streams, or that has a sampler "
-                "of its own. Give the data module a calibration_dataloader, or use calibration=none."
+                "No calibration rows can be carved from a train_dataloader that streams, or that has its own "
+                "sampler. Give the data module a calibration_dataloader, or use calibration=none."
             )
         return {}, [
             f"The data module has no {HOOKS[part]}, and none can be carved, so the run does without."
             for part in parts
         ]
     rows = np.array(sampled_rows(loader.sampler, 1))
-    found = split_rows(Rows(pd.DataFrame(index=range(len(rows)))), **split | {"folds": 1})
+    split = split | {"folds": 1}
+    found = split_rows(Rows(pd.DataFrame(index=range(len(rows)))), **split)
     chosen = {
         "training": found.train[found.fold < 0],
         "validation": found.train[found.fold == 0],

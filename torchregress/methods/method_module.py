@@ -158,8 +158,8 @@ class MethodModule(RegressionModule):
             return
         if self.n_targets not in (None, len(data.targets)):
             raise InputError(
-                f"n_targets is {self.n_targets}, so y must have shape (n, {self.n_targets}), but the batches' "
-                f"has {len(data.targets)} columns."
+                f"n_targets is {self.n_targets}, so y must have shape (n, {self.n_targets}), but it has "
+                f"{len(data.targets)} columns."
             )
         with reproducible(self.method.seed, torch.get_num_threads()):
             setup = Setup(self.method, data, self._embedding(self.method))
@@ -210,7 +210,7 @@ class MethodModule(RegressionModule):
             return self._predictor().law(self._features(x))
 
     def predict_interval(self, x: Any) -> tuple[Tensor, Tensor]:
-        """The calibrated lower and upper ends, each (n, d). For several targets, a box with joint coverage."""
+        """The calibrated lower and upper ends, each (n, d). Several targets get a box that holds all."""
         with full_precision():
             return self._ready().interval(self._features(x))
 
@@ -260,7 +260,7 @@ class MethodModule(RegressionModule):
         )
         if saved.get("version", 0) > FORMAT_VERSION:
             raise InputError("This checkpoint is from a newer release. Upgrade torchregress to open it.")
-        own = self.model and _from_tensor(self.get_extra_state())["model"]
+        own = _from_tensor(self.get_extra_state())["model"]
         if saved.get("model") not in (None, own):
             embedding = None if self.model is None else self.model.embedding
             self._adopt(self._rebuilt(saved["model"], state_dict, embedding).to(self.device))

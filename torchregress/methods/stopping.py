@@ -51,10 +51,9 @@ class BestWeights(Callback):
             self.rows = move_data_to_device(self.rows, module.device)
         self._live = [parameter.data for parameter in module.parameters() if parameter.requires_grad]
         # Batch statistics belong to the weights that they were taken with.
-        norms = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
-        self._live += [
-            each for layer in norms if layer.training for each in (layer.running_mean, layer.running_var)
-        ]  # type: ignore[misc]
+        for layer in module.modules():
+            if layer.training and getattr(layer, "track_running_stats", False):
+                self._live += [layer.get_buffer("running_mean"), layer.get_buffer("running_var")]
         self._rate = min(20 / trainer.estimated_stepping_batches, 1)
         if not self.weights:
             self.weights, self.average = ([live.clone() for live in self._live] for _ in range(2))

@@ -21,7 +21,7 @@ INPUTS_AT_ONCE, ROWS_AT_ONCE = 2**21, 1024
 """The most numbers, and the most rows, that a network is given at once in prediction."""
 
 FAMILIAR, MARGIN = 0.999, 2
-"""A row is unfamiliar beyond `MARGIN` times the distance that this proportion of training rows keep within."""
+"""A row is unfamiliar beyond `MARGIN` times the distance within which this share of training rows lie."""
 
 
 class Embedding(nn.Module):
@@ -112,7 +112,7 @@ class Embedding(nn.Module):
         return self
 
     def standardise(self, features: Tensor) -> Tensor:
-        """Fit `scale` to the training rows' features, (n, h), and return these as they will be from now on."""
+        """Fit `scale` to the training rows' features, (n, h), and return them on that scale."""
         centre, spread = features.mean(0), features.std(0, correction=0)
         self.scale = torch.stack([centre, spread.where(spread > 1e-6 * centre.abs(), 1)]).to(self.scale)
         return (features - centre) / self.scale[1].to(features)
@@ -135,9 +135,8 @@ class Embedding(nn.Module):
 
     def _place(self, x: Tensor) -> Tensor:
         """Inputs on the networks' device, and in their type unless they are whole numbers such as tokens."""
-        like = next((each for each in self.parameters() if each.is_floating_point()), None)
-        if like is None:
-            like = torch.empty(0, dtype=torch.float32, device=x.device)
+        default = torch.empty(0, dtype=torch.float32, device=x.device)
+        like = next((each for each in self.parameters() if each.is_floating_point()), default)
         return x.to(like) if x.is_floating_point() else x.to(like.device)
 
     def _features(self, network: nn.Module, x: Tensor) -> Tensor:

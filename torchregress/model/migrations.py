@@ -80,7 +80,7 @@ def _part(config: dict[str, Any], *others: str) -> dict[str, Any]:
 
 
 def _upgrade_metadata(spec: dict[str, Any]) -> dict[str, Any]:
-    """The options that made the model were not recorded, so they are its settings, with what training chose."""
+    """Format 1 recorded no options, so they are the model's settings, with what training chose."""
     data, dataset, trainer = spec["data"], spec["dataset"], spec["trainer"]
     calibration = spec["calibration"]
     choice = _CALIBRATIONS.get(calibration.get("law") or calibration["name"], calibration)

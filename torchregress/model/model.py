@@ -80,7 +80,7 @@ class Model(Predictor):
 
     @property
     def has_intervals(self) -> bool:
-        """False for an uncalibrated model that predicts no distribution, nor quantiles around its coverage."""
+        """Whether it is calibrated, or predicts a distribution or quantiles around its coverage."""
         if self.calibrated or self.loss.predicts == "distribution":
             return True
         levels, (first, last) = (

@@ -29,7 +29,7 @@ _FORMATS = {"model": "torchregress", "checkpoint": "torchregress checkpoint"}
 
 
 def save_model(model: Model, path: str | os.PathLike[str], **more: Any) -> None:
-    """Write the model's description, its weights and their calibration, and any `more` entries, atomically."""
+    """Write the model's description, weights and calibration, and any `more` entries, atomically."""
     state = {name: value.cpu() for name, value in model.state_dict().items()}
     write_tensors(path, "model", model.description() | {"state": state} | more)
 

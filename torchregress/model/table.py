@@ -151,7 +151,8 @@ def fingerprints(rows: Rows, encoder: Encoder | None) -> dict[str, Any]:
 
 def row_checksums(table: np.ndarray) -> np.ndarray:
     """A checksum of each row of an array of any shape, (n,)."""
-    return np.fromiter(map(zlib.crc32, np.ascontiguousarray(table).reshape(len(table), -1)), np.int64)
+    rows: Any = np.ascontiguousarray(table).reshape(len(table), -1)
+    return np.fromiter(map(zlib.crc32, rows), np.int64)
 
 
 def _inputs(rows: Rows, encoder: Encoder | None) -> np.ndarray:
@@ -159,7 +160,7 @@ def _inputs(rows: Rows, encoder: Encoder | None) -> np.ndarray:
         return encoder.transform(rows.features)
     if rows.inputs is None:
         raise InputError("This model was trained on arrays, not on a table. Give it an array or a tensor.")
-    return np.require(rows.inputs, requirements="CW")
+    return np.require(rows.inputs, requirements=["C", "W"])
 
 
 def _checksums(rows: Rows, encoder: Encoder | None) -> np.ndarray:
