@@ -48,8 +48,8 @@ trainer:
 
 hydra:
   callbacks:
-    sweep_folder: {_target_: torchregress.cli.sweeps.SweepFolder}
-    requeue: {_target_: torchregress.cli.sweeps.Requeue}
+    sweep_folder: {_target_: torchregress.cli.train.SweepFolder}
+    requeue: {_target_: torchregress.cli.train.Requeue}
   output_subdir: null
   run:
     dir: .  # a run makes its own folder, once its settings are known to be good

@@ -13,7 +13,7 @@ import torch
 
 from torchregress._utils.errors import InputError
 from torchregress.cli import train as entry
-from torchregress.cli.logs import Log
+from torchregress.cli.checkpoints import Log
 
 ROOT = Path(__file__).parents[2]
 

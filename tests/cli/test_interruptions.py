@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 import torch
 
-from torchregress.cli.logs import Log
-from torchregress.cli.signals import Interrupted, Signals
+from torchregress.cli.checkpoints import Log
+from torchregress.cli.jobs import Interrupted, Signals
 
 
 @pytest.fixture(autouse=True)

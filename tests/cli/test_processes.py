@@ -13,7 +13,7 @@ from torchregress.cli.predict import prediction_table
 from torchregress.cli.sources import load_rows
 from torchregress.data import Batches
 from torchregress.losses import GaussianNLLLoss
-from torchregress.methods import RegressionModule, fit, ranks
+from torchregress.methods import RegressionModule, Config, devices, fit
 from torchregress.methods.training import Stages
 from torchregress.metrics import NLL, JointCoverage, WorstSlabCoverage
 from torchregress.model.storage import load_model
@@ -39,7 +39,7 @@ def test_two_processes_stop_resume_and_predict_each_row_once(unbroken, start, wa
     pd.testing.assert_frame_equal(
         pd.read_csv("run/predictions.csv"), alone.astype({"id": int}), check_dtype=False, atol=1e-4
     )
-    assert not ranks.joined()
+    assert not devices.joined()
 
 
 def measured(model, rows):
@@ -53,23 +53,23 @@ def measured(model, rows):
     return figures
 
 
-def trained(spec):
+def trained(config):
     """A network's weights after steps on batches of 7 rows, which two processes cannot share evenly."""
     torch.manual_seed(0)
     rows = {"x": torch.randn(70, 2), "y": torch.randn(70, 1), "member_weight": torch.rand(70, 1)}
     module = RegressionModule(
         MLP(2, 2, 1, width=8), GaussianNLLLoss(), optimizer=partial(torch.optim.SGD, lr=0.3)
     )
-    Stages(spec)("network", module, Batches(rows, 7), 1, [])
+    Stages(config.trainer)("network", module, Batches(rows, 7), 1, [])
     return module.state_dict()
 
 
-def take_part(spec=None):
+def take_part(config=None):
     """Fit together, and measure on uneven parts of the test rows. Returns what each process holds."""
-    spec = ranks.from_first(spec)
-    fitted = fit(spec, load_rows(spec["dataset"], 0))
-    own = fitted.data.test[slice(50, None) if ranks.rank() else slice(50)]
-    return fitted, ranks.from_all((fitted.model.state_dict(), measured(fitted.model, own), trained(spec)))
+    config = devices.from_first(config)
+    fitted = fit(config, load_rows(config.dataset, 0))
+    own = fitted.data.test[slice(50, None) if devices.rank() else slice(50)]
+    return fitted, devices.from_all((fitted.model.state_dict(), measured(fitted.model, own), trained(config)))
 
 
 def test_every_process_holds_the_threshold_metrics_and_gradients_of_one(unbroken, monkeypatch):
@@ -80,11 +80,13 @@ def test_every_process_holds_the_threshold_metrics_and_gradients_of_one(unbroken
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     spec = read_config(unbroken[0])
     spec["trainer"] |= {"devices": 2, "max_epochs": 1}
-    with processes.leading(spec, take_part):
-        fitted, (first, second) = take_part(spec)
+    config = Config.parse(spec)
+    with processes.leading(config.trainer, take_part):
+        fitted, (first, second) = take_part(config)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     model = fitted.model
     assert model.region_calibrator.n_calibration == 101
     model.calibrate(fitted.data.calibration)
     spec["trainer"]["devices"] = 1
-    torch.testing.assert_close(first, (model.state_dict(), measured(model, fitted.data.test), trained(spec)))
+    alone = model.state_dict(), measured(model, fitted.data.test), trained(Config.parse(spec))
+    torch.testing.assert_close(first, alone)

@@ -53,7 +53,7 @@ def test_runs_get_their_own_folders_and_follow_their_seed(train, untested, weigh
         assert train("method=gaussian", *untested, f"seed={seed}") is None
     first, again, other = sorted(Path("outputs").iterdir(), key=lambda folder: read_config(folder)["seed"])
     torch.testing.assert_close(weights(first), weights(again), rtol=0, atol=0)
-    assert not torch.equal(weights(first)["units.centre"], weights(other)["units.centre"])
+    assert not torch.equal(weights(first)["scaler.centre"], weights(other)["scaler.centre"])
 
 
 def test_names_stay_text_and_readings_are_printed(train, table, capsys):

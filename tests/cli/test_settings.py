@@ -19,10 +19,11 @@ from omegaconf import OmegaConf
 
 from torchregress import Regressor, cli
 from torchregress._utils.errors import InputError
-from torchregress.cli.arguments import as_written, for_shell
+from torchregress.cli.settings import as_written, for_shell
 from torchregress.cli.folders import read_config
 from torchregress.cli.settings import COLUMN_KEYS
-from torchregress.methods import options
+from torchregress.methods import training
+from torchregress._utils import configs
 from torchregress.methods.config import compose, names_class
 from torchregress.methods.training import Stages
 from torchregress.model.storage import load_model
@@ -161,7 +162,7 @@ def test_lightning_gets_the_added_settings_and_callbacks(train, untested, stop_a
     assert "own_counter" not in sys.modules
     assert train("resume=run", callbacks) is None
     assert Path("steps.txt").read_text().split() == ["6", "12"]
-    assert not names_class(load_model("run/model.pt").spec)
+    assert not names_class(load_model("run/model.pt").description())
 
 
 def test_lightnings_own_callbacks_and_profilers_work_in_every_stage(train, untested):
@@ -179,7 +180,7 @@ def test_lightnings_own_callbacks_and_profilers_work_in_every_stage(train, untes
 
 
 def test_the_refused_keys_are_lightnings():
-    assert {key for keys in options._REFUSED.values() for key in keys} <= {
+    assert {key for keys in training._REFUSED.values() for key in keys} <= {
         *inspect.signature(Trainer).parameters
     }
 
@@ -187,7 +188,7 @@ def test_the_refused_keys_are_lightnings():
 @pytest.mark.parametrize(
     ("option", "words"),
     [
-        ({"trainer.callbacks": [{"_target_": "this.Nothing"}]}, "only on the command line"),
+        ({"trainer.callbacks": [{"_target_": "pathlib.Path"}]}, "not a Lightning callback"),
         ({"trainer.fast_dev_run": True}, "trainer.max_epochs"),
         ({"trainer.max_epoch": 1}, "Did you mean 'trainer.max_epochs'"),
     ],
@@ -200,12 +201,12 @@ def test_python_refuses_what_it_would_ignore(table, option, words):
 
 def test_python_hands_plain_settings_to_lightning():
     settings = compose({"trainer.max_steps": 3, "trainer.progress": False})
-    assert Stages(settings).trainer("network", 1, []).max_steps == 3
+    assert Stages(settings.trainer).trainer("network", 1, []).max_steps == 3
 
 
 def test_configs_are_read_without_libyaml(monkeypatch):
     monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
-    assert runpy.run_path(inspect.getfile(compose))["compose"]({}) == compose({})
+    assert runpy.run_path(configs.__file__)["read"]("train") == configs.read("train")
 
 
 @pytest.mark.parametrize(

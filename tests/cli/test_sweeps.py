@@ -9,18 +9,18 @@ import pandas as pd
 import pytest
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra._internal.callbacks import Callbacks
 from scipy import stats
 
 from torchregress._utils.errors import InputError
+from torchregress._utils.internals import hydra_callbacks
 from torchregress._utils.registry import register
 from torchregress.cli import jobs
 from torchregress.cli.compare import compare
 from torchregress.cli.folders import read_config, write_json
-from torchregress.cli.objective import objective
+from torchregress.cli.jobs import objective
 from torchregress.cli.provenance import code_digest, job_name
 from torchregress.cli.suites import multivariate_intervals
-from torchregress.methods.config import CONFIGS
+from torchregress._utils.configs import CONFIGS
 
 SUITE = [
     "suite=multivariate_intervals",
@@ -87,7 +87,7 @@ def test_a_slurm_job_is_requeued_at_its_time_limit_unless_the_user_objects():
     for overrides, requeued in (([], True), (["hydra.launcher.max_num_timeout=0"], False)):
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):
             config = compose("train", ["hydra/launcher=submitit_slurm", *overrides], return_hydra_config=True)
-        Callbacks(config).on_multirun_start(config)
+        hydra_callbacks(config).on_multirun_start(config)
         assert (config.hydra.launcher.max_num_timeout > 0) == requeued
 
 

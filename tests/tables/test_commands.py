@@ -9,7 +9,7 @@ import pytest
 
 from torchregress import Regressor, load
 from torchregress.cli import main
-from torchregress.cli.sources import open_rows
+from torchregress.cli.sources import open_data
 from torchregress.methods import fit
 from torchregress.methods.config import compose
 from torchregress.model.storage import load_model, save_model
@@ -150,7 +150,7 @@ def german(folder):
     dataset |= {"separator": ":", "encoding": "cp1252"}
     options = {"dataset": "table", "method": "gaussian", "backbone": "linear", "trainer.progress": False}
     spec = compose(options | {f"dataset.{key}": value for key, value in dataset.items()})
-    save_model(fit(spec, open_rows(spec)[0]).model, folder / "german.pt")
+    save_model(fit(spec, open_data(spec)[0]).model, folder / "german.pt")
     return "german.pt"
 
 

@@ -56,11 +56,16 @@ _READING: dict[str, Option] = {
     "sheet": (str, "Sheet2", "the sheet of a workbook"),
     "encoding": (str, "cp1252", "the encoding of a text file, if not UTF-8"),
 }
+_OWN: dict[str, Option] = {
+    "backbone": (str, "project.CNN", "the class of a backbone of your own, which gets its saved arguments"),
+    "loss": (str, "project.Loss", "likewise, for a loss"),
+    "calibrator": (str, "project.Calibrator", "likewise, for a calibrator"),
+}
 _DEVICE: Option = (str, "cuda", "where the model computes, by default the CPU")
 OPTIONS: dict[str, dict[str, Option]] = {
     "predict": {
         "model": (str, "DIR/model.pt", "a trained model"),
-        "input": (str, "new.csv", "a table; with the targets, the coverage is reported"),
+        "input": (str, "new.csv", "a table, or .npy or .npz; with the targets, the coverage is reported"),
         "output": (str, "predictions.csv", ".csv, .tsv or .parquet"),
         "point": (str, "median", "mean, median or mode; by default as in training"),
         "quantiles": (_numbers, "[0.1,0.9]", "add these, uncalibrated"),
@@ -71,16 +76,22 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "id": (_items, "[id]", "the columns to copy, if not those of training"),
         **_COLUMNS,
         **_READING,
+        **_OWN,
         "device": _DEVICE,
     },
     "calibrate": {
         "model": (str, "DIR/model.pt", "a trained model"),
-        "input": (str, "recent.csv", "rows with targets, which training never saw"),
+        "input": (
+            str,
+            "recent.csv",
+            "rows that training never saw: a table, or .npz with x and y",
+        ),
         "output": (str, "recalibrated.pt", "the new model"),
         "coverage": (float, "0.95", "by default the model's"),
         "unlabelled": (str, "new.csv", "features like those to be predicted, to weigh for covariate shift"),
         **_COLUMNS,
         **_READING,
+        **_OWN,
         "device": _DEVICE,
     },
 }
@@ -121,7 +132,14 @@ def _run(command: str, arguments: list[str]) -> None:
 
         run: Callable[..., list[str]] = predict_file if command == "predict" else calibrate_file
         paths = [options.pop(name) for name in _REQUIRED]
-        print(*run(*paths, **options), sep="\n")
+        own = {role: _imported(options.pop(role)) for role in _OWN if role in options}
+        print(*run(*paths, own=own, **options), sep="\n")
+
+
+def _imported(path: str) -> Any:
+    from torchregress.methods.building import import_object
+
+    return import_object(path)
 
 
 def _complete(arguments: list[str]) -> None:
@@ -161,7 +179,7 @@ def usage(command: str) -> str:
     if command in OPTIONS:
         lines = {f"{name}={example}": meaning for name, (_, example, meaning) in OPTIONS[command].items()}
         return _section(f"torchregress {command} OPTION=VALUE...", lines)
-    from torchregress.methods.config import choices
+    from torchregress._utils.configs import choices
 
     sections = [_section(f"{title} ({group}=NAME)", choices(group)) for group, title in GROUPS.items()]
     footer = "train also takes seed=0 coverage=0.9 output_dir=DIR. See also: torchregress predict --help"

@@ -11,11 +11,12 @@ from typing import Any
 
 import pandas as pd
 
+from torchregress._utils.configs import choices
 from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.files import atomic
 from torchregress.cli.folders import CONFIG, METRICS, RESULTS, read_config, read_json
-from torchregress.cli.provenance import essence, hardware
-from torchregress.methods.config import Spec, choices
+from torchregress.cli.provenance import choice_name, essence, hardware
+from torchregress.methods.config import Spec
 from torchregress.report import summarise, write_suite_report
 from torchregress.report.findings import with_error
 from torchregress.tables import write_batches
@@ -168,6 +169,8 @@ def _settings(spec: Spec, suite: bool = False) -> Row:
     for key, value in spec.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{name}": item for name, item in value.items()}
+            if key != "trainer":
+                flat[f"{key}.name"] = choice_name(dict(value))
         else:
             flat[key] = value
     names = {key.removesuffix(".name"): flat.pop(key) for key in list(flat) if key.endswith(".name")}

@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
-from torchregress.cli.arguments import for_shell
 from torchregress.cli.provenance import essence, file_digest
+from torchregress.cli.settings import for_shell
 from torchregress.methods.config import Spec
 
 CONFIG, CHECKPOINT, ERROR, LOGS = "config.yaml", "checkpoint.pt", "error.txt", "logs.csv"

@@ -20,20 +20,19 @@ from tempfile import TemporaryDirectory
 import torch.distributed as dist
 
 from torchregress._utils.errors import InputError
-from torchregress.methods import ranks
-from torchregress.methods.config import Spec
-from torchregress.methods.devices import accelerator, shared
+from torchregress.methods.config import TrainerConfig
+from torchregress.methods.devices import accelerator, joined, shared
 
 
 @contextmanager
-def leading(spec: Spec, follow: Callable[[], None]) -> Iterator[None]:
+def leading(settings: TrainerConfig, follow: Callable[[], None]) -> Iterator[None]:
     """Be the first of the processes that share a fit, while the others call `follow`."""
-    backend, devices = _backend(spec), spec["trainer"]["devices"]
+    backend, devices = _backend(settings), settings.devices
     if launched():
-        with torchrun_group(spec):
+        with torchrun_group(settings):
             yield
         return
-    if not shared(spec["trainer"]):
+    if not shared(settings):
         yield
         return
     # These processes share a machine, so nothing needs to listen beyond its loopback interface.
@@ -47,7 +46,9 @@ def leading(spec: Spec, follow: Callable[[], None]) -> Iterator[None]:
             for rank in range(1, devices):
                 ready, sender = context.Pipe(duplex=False)
                 arguments = (follow, sender, backend, meeting, rank, devices)
-                (process := context.Process(target=_follow, args=arguments, daemon=True)).start()
+                # Not a daemon, which could not start a DataLoader's workers.
+                process = context.Process(target=_follow, args=arguments)
+                process.start()
                 sender.close()
                 others.append((process, ready))
             for _, ready in others:
@@ -64,8 +65,14 @@ def leading(spec: Spec, follow: Callable[[], None]) -> Iterator[None]:
             for process, _ in others:
                 process.kill()
                 process.join()
-            if ranks.joined():
+            if joined():
                 dist.destroy_process_group()
+
+
+def allow_workers() -> None:
+    """Let a DataLoader start its workers in the platform's own way, and not as this process was started."""
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.set_start_method(None, force=True)
 
 
 def launched() -> bool:
@@ -74,19 +81,19 @@ def launched() -> bool:
 
 
 @contextmanager
-def torchrun_group(spec: Spec) -> Iterator[None]:
+def torchrun_group(settings: TrainerConfig) -> Iterator[None]:
     """Join the processes that torchrun started."""
-    if not shared(spec["trainer"]) or spec["trainer"]["devices"] != int(os.environ["LOCAL_WORLD_SIZE"]):
+    if not shared(settings) or settings.devices != int(os.environ["LOCAL_WORLD_SIZE"]):
         raise InputError("Under torchrun, use trainer=ddp with trainer.devices equal to --nproc-per-node.")
-    dist.init_process_group(_backend(spec))
+    dist.init_process_group(_backend(settings))
     try:
         yield
     finally:
         dist.destroy_process_group()
 
 
-def _backend(spec: Spec) -> str:
-    return "gloo" if accelerator(spec["trainer"]) == "cpu" else "cpu:gloo,cuda:nccl"
+def _backend(settings: TrainerConfig) -> str:
+    return "gloo" if accelerator(settings) == "cpu" else "cpu:gloo,cuda:nccl"
 
 
 def _meet(backend: str, path: str, rank: int, size: int) -> None:

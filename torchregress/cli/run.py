@@ -1,58 +1,79 @@
 """One run: fit, test, write the folder, and say how it went."""
 
+import random
+import textwrap
 import time
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.seed import isolate_rng
 
+from torchregress._utils import configs
+from torchregress._utils.batches import Batch, size, take
 from torchregress._utils.errors import InputError
+from torchregress._utils.loaders import shard
 from torchregress.cli import folders
-from torchregress.cli.checkpoints import SavedStages
+from torchregress.cli.checkpoints import Log, SavedStages, logging_to
 from torchregress.cli.folders import RunFolder, write_json
-from torchregress.cli.logs import Log, logging_to
-from torchregress.cli.objects import without_objects
 from torchregress.cli.predict import prediction_table
-from torchregress.cli.processes import leading
-from torchregress.cli.sources import open_rows
-from torchregress.cli.summary import summary
+from torchregress.cli.processes import allow_workers, leading
+from torchregress.cli.sources import is_table, open_data
 from torchregress.data import RegressionDataModule
-from torchregress.methods import Fit, ranks
-from torchregress.methods.config import Spec
-from torchregress.methods.fitting import fit, reproducible
-from torchregress.methods.options import extra_keys
+from torchregress.data.loaders import LoaderSplits, as_batch, has_loader
+from torchregress.data.splits import Splits
+from torchregress.methods import Fit, devices
+from torchregress.methods.building import build_method, imports, saved_options
+from torchregress.methods.config import Config, Spec, defaults
+from torchregress.methods.fitting import fit_method, reproducible, split_data
+from torchregress.methods.setup import placed
+from torchregress.methods.training import Stages
 from torchregress.model import Model
 from torchregress.model.storage import save_model
+from torchregress.model.table import TableModel
 from torchregress.report import report_model
-from torchregress.tables import write_batches
+from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion
+from torchregress.tables import Rows, write_batches
 
+_SCORES = {"log_volume": "log-volume", "rmse": "RMSE", "nll": "NLL", "crps": "CRPS", "pinball": "pinball"}
 _COLUMNS_SHOWN = 40
 _ROWS_AT_ONCE = 20_000
+_OF_THE_RUN = ("accelerator", "devices", "progress", "logger", "checkpoint_seconds", "rows_in_memory")
+"""The settings of `trainer` that are not handed on to a loaded model's estimator."""
 
 
-def run(spec: Spec, folder: RunFolder, brief: bool = False) -> dict[str, Any]:
+def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> dict[str, Any]:
     """Fill a claimed folder, going on from its checkpoint if it has one, and return the metrics.
 
     Args:
         brief: Whether to print nothing, as in a sweep.
     """
     with logging_to(folder, spec) as log:
-        with leading(spec, follow):
-            ranks.from_first((spec, folder.path))
-            fitted, notes = _fit(spec, folder.path, brief, folder, log)
-            with folder.writing(folders.MODEL) as draft:
-                save_model(fitted.model, draft)
-            predictions = _predictions(fitted)
-        model, test = fitted.model, fitted.data.test
-        _write_coefficients(model, folder, brief)
-        command = ["torchregress", "train", *spec["provenance"]["overrides"]]
-        metrics, findings = {"n_calibration": len(fitted.data.calibration), "n_test": 0}, None
-        if len(test):
+        with leading(config.trainer, follow):
+            devices.from_first((config, folder.path))
+            with _seeded(config):
+                fitted, source = _fit(config, folder.path, brief, folder, log)
+                fitted.model.metadata |= _metadata(spec)
+                with folder.writing(folders.MODEL) as draft:
+                    save_model(fitted.model, draft)
+                test, predictions = _test(fitted, source, config)
+        _write_coefficients(fitted.model, folder, brief)
+        record = spec["provenance"]
+        command = ["torchregress", "train", *record.get("flags", ()), *record["overrides"]]
+        metrics: dict[str, Any] = {"n_test": 0}
+        findings = None
+        if test is not None:
             with folder.writing(folders.PREDICTIONS) as draft:
                 write_batches(draft, predictions)
-            with reproducible(spec), folder.writing(folders.REPORT) as draft:
-                metrics, findings = report_model(draft, model, test, command, notes)
+            with _seeded(config), folder.writing(folders.REPORT) as draft:
+                metrics, findings = report_model(draft, fitted.model, test, command, fitted.notes)
         metrics = fitted.facts | metrics | {"n_train": fitted.data.n_training}
         log.send(metrics)
         log.save(last=True)
@@ -67,57 +88,137 @@ def run(spec: Spec, folder: RunFolder, brief: bool = False) -> dict[str, Any]:
 
 def follow() -> None:
     """The part of a run that falls to each process but the first."""
-    spec, path = ranks.from_first((Spec(), Path()))
-    _predictions(_fit(spec, path, brief=True)[0])
+    received: Any = devices.from_first(None)
+    config, path = received
+    with _seeded(config):
+        _test(*_fit(config, path, brief=True), config)
+
+
+@contextmanager
+def _seeded(config: Config) -> Iterator[None]:
+    """A data module may split its rows by any global generator, and must do so alike in every process."""
+    with isolate_rng(include_cuda=False), reproducible(config.seed, config.trainer.threads):
+        random.seed(config.seed)
+        np.random.seed(config.seed)
+        yield
 
 
 def _fit(
-    spec: Spec, path: Path, brief: bool, folder: RunFolder | None = None, log: Log | None = None
-) -> tuple[Fit, list[str]]:
-    plain = without_objects(spec["trainer"])
-    objects = {key: value for key, value in spec["trainer"].items() if key not in plain}
-    settings = {key: value for key, value in spec.items() if key != "provenance"}
-    settings["trainer"] = plain | {"progress": plain["progress"] and not brief}
-    stages = SavedStages(settings, objects, path, folder, log)
-    stages.check(extra_keys(spec["trainer"]))
-    rows, rest = open_rows(spec)
+    config: Config, path: Path, brief: bool, folder: RunFolder | None = None, log: Log | None = None
+) -> tuple[Fit, LightningDataModule | None]:
+    """The fit, and the user's data module if there is one."""
+    allow_workers()
+    if brief:
+        config = replace(config, trainer=replace(config.trainer, progress=False))
+    stages = SavedStages(config, path, folder, log)
+    stages.check()
+    method = build_method(config)
+    source, rest = open_data(config)
     if rest is not None and path.is_dir():
         # The system's temporary folder is often small, or itself in memory.
         rest.scratch = path
     started = time.perf_counter()
-    with reproducible(spec):
-        data = RegressionDataModule(rows, settings, rest)
-    notes = [*rows.notes, *data.split.notes]
-    del rows
+    data = split_data(source, method, config.trainer, rest)
+    read, module = (source.notes, None) if isinstance(source, Rows) else ([], source)
+    del source
+    calibrating = data.held_out("calibration", lambda batch: {"y": batch["y"]})
+    targets = np.empty(0) if calibrating is None else calibrating["y"].numpy()
+    if not is_table(config.dataset):
+        stages.require_same_rows(zlib.crc32(np.sort(targets, axis=None)))
+    shown = [*read, *data.notes]
     if not brief:
-        print(*_readings(data), *notes, sep="\n", flush=True)
-    fitted = fit(settings, data, stages)
-    stages.refuse_idle(extra_keys(spec["trainer"]))
-    fitted.facts["fit_seconds"] = time.perf_counter() - started
-    return fitted, notes
+        _print([*_readings(data, is_table(config.dataset)), *shown])
+    fitted = fit_method(method, data, stages)
+    fitted.facts |= {"fit_seconds": time.perf_counter() - started, "n_calibration": len(targets)}
+    fitted.notes[:0] = read
+    if not brief:
+        _print([note for note in fitted.notes if note not in shown])
+    return fitted, module
 
 
-def _readings(data: RegressionDataModule) -> list[str]:
+def _print(lines: list[str]) -> None:
+    for line in lines:
+        print(line, flush=True)
+
+
+def _metadata(spec: Spec) -> dict[str, Any]:
+    """What reads new rows as these were read, and the options with which `Regressor` fits the same model."""
+    dataset, usual = spec["dataset"], defaults()
+    options = {"point": spec["point"]} if spec["point"] != usual["point"] else {}
+    for group in ("method", "backbone", "constraint", "calibration"):
+        options |= _group_options(group, spec[group], usual.get(group, {}))
+    # An estimator holds out no test rows unless it is told to.
+    usual["trainer"]["test_fraction"] = 0
+    for key, value in spec["trainer"].items():
+        if key not in _OF_THE_RUN and (key, value) not in usual["trainer"].items():
+            options[f"trainer.{key}"] = value
+    table = dataset if is_table(dataset) else {}
+    if table.get("missing") is not None:
+        options["dataset.missing"] = table["missing"]
+    return {"options": saved_options(options), "dataset": dict(table), "named": bool(table)}
+
+
+def _group_options(group: str, settings: Spec, usual: Spec) -> Spec:
+    """A packaged choice and the changes to it, or else the settings, less those of the user's own class."""
+    if "_target_" in settings and group != "method":
+        kept = ("frozen", "mondrian", "law")
+        return {f"{group}.{key}": settings[key] for key in kept if settings.get(key)}
+    for name in configs.choices(group):
+        packaged = usual | configs.read(f"{group}/{name}")
+        if packaged.keys() == settings.keys() and packaged["name"] == settings["name"]:
+            changed = {f"{group}.{key}": value for key, value in settings.items() if value != packaged[key]}
+            # The method's name is an argument of the estimator.
+            return changed if group == "method" else {group: name} | changed
+    return {group: {key: value for key, value in settings.items() if not imports(key, value)}}
+
+
+def _readings(data: Splits, in_full: bool) -> list[str]:
     """How each column was read. A long list keeps the columns that are not plain numbers."""
+    if not isinstance(data, RegressionDataModule) or data.encoder is None:
+        return [f"{'Inputs':<11}of shape {tuple(data.example()['x'].shape[1:])}"]
     lines = data.encoder.describe()
-    if len(lines) > _COLUMNS_SHOWN or "design" in data.spec["dataset"]:
+    if len(lines) > _COLUMNS_SHOWN or not in_full:
         odd = [line for line in lines if not line.endswith(": number")]
         plain = len(lines) - len(odd)
         lines = [*odd, f"{plain} columns of numbers"] if plain else odd
     return [f"{'' if index else 'Features':<11}{line}" for index, line in enumerate(lines)]
 
 
-def _predictions(fitted: Fit) -> list[pd.DataFrame]:
-    """The test rows' predictions in pieces, each row made by one process."""
-    test = fitted.data.test
-    own = np.array_split(np.arange(len(test)), ranks.size())[ranks.rank()]
-    with reproducible(fitted.model.spec):
-        pieces = [own[start : start + _ROWS_AT_ONCE] for start in range(0, len(own), _ROWS_AT_ONCE)]
-        frames = [prediction_table(fitted.model, test[piece]) for piece in pieces]
-    return [frame for each in ranks.from_all(frames) for frame in each]
+def _test(
+    fitted: Fit, module: LightningDataModule | None, config: Config
+) -> tuple[Rows | Batch | None, list[pd.DataFrame]]:
+    """The test rows, if there are any, and their predictions in pieces, each row made by one process."""
+    model, data = fitted.model, fitted.data
+    with placed(model.embedding, Stages(config.trainer).device):
+        test = data.test if module is None else data.held_out("test", model.embed)
+    if not test:
+        return None, []
+    ids = None if module is None else _ids(test, data, carved=not has_loader(module, "test_dataloader"))
+    own = np.array_split(np.arange(len(test if ids is None else ids)), devices.size())[devices.rank()]
+    frames = []
+    for start in range(0, len(own), _ROWS_AT_ONCE):
+        piece = own[start : start + _ROWS_AT_ONCE]
+        if ids is None:
+            frames.append(prediction_table(model, test[piece]))
+        else:
+            frames.append(prediction_table(model, take(test, torch.from_numpy(piece)), ids=ids.iloc[piece]))
+    return test, [frame for each in devices.from_all(frames) for frame in each]
+
+
+def _ids(test: Batch, data: LoaderSplits, carved: bool) -> pd.DataFrame:
+    """Each test row's position, in its loader or the data set that it was carved from, and its targets."""
+    loader, positions = data.loaders["test"], np.arange(size(test))
+    if "weight" in test:
+        # Rows of weight 0 were left out.
+        positions = np.flatnonzero(torch.cat([as_batch(batch)["weight"] for batch in shard(loader, 0, 1)]))
+    if carved:
+        positions = np.asarray(loader.dataset.indices)[positions]
+    return pd.DataFrame({"row": positions} | dict(zip(data.targets, test["y"].numpy().T, strict=True)))
 
 
 def _write_coefficients(model: Model, folder: RunFolder, brief: bool) -> None:
+    if not isinstance(model, TableModel):
+        return
     try:
         table = model.coefficients()
     except InputError:
@@ -128,3 +229,79 @@ def _write_coefficients(model: Model, folder: RunFolder, brief: bool) -> None:
     if not brief:
         title = "Coefficients, on the scale of log y" if model.loss.log_link else "Coefficients"
         print(f"\n{title}", table.to_string(), sep="\n")
+
+
+def summary(
+    metrics: Mapping[str, Any],
+    findings: Mapping[str, Finding] | None = None,
+    command: Sequence[str] | None = None,
+) -> str:
+    """The headline figures of metrics.json, then each problem in the report's findings and one cure.
+
+    Examples:
+        >>> print(summary({"n_test": 600, "n_calibration": 210, "coverage": 0.9, "rmse": 1.25}))
+        Rows       600 to test, 210 to calibrate
+        Coverage   90.0% in the region
+        Scores     RMSE 1.25
+    """
+    scores = [
+        f"{label} {number(metrics[key])}" for key, label in _SCORES.items() if metrics.get(key) is not None
+    ]
+    lines = [
+        ("Rows", f"{metrics.get('n_test', 0):,} to test, {metrics.get('n_calibration', 0):,} to calibrate"),
+        ("Coverage", _coverage(metrics, "coverage", "in the region") + _allowed(metrics)),
+        ("Intervals", _coverage(metrics, "box_coverage", "within them") + _width(metrics)),
+        ("", _single_values(metrics)),
+        ("Scores", ", ".join(scores)),
+        ("Total", _total(metrics)),
+    ]
+    made = [finding for finding in (findings or {}).values() if finding.verdict is not Verdict.SKIPPED]
+    failures = [finding for finding in made if finding.verdict is Verdict.FAIL]
+    if made:
+        lines.append(("Checks", f"{len(failures) or 'none'} of {len(made)} found a problem"))
+    lines += [
+        ("", textwrap.fill(f"- {finding.text}", 88, subsequent_indent=" " * 13)) for finding in failures
+    ]
+    # These explain a coverage above its range, and name a better method for counts and zeros.
+    remarks = [each for key, each in (findings or {}).items() if key in ("coverage", "counts")]
+    lines += [("Note", _remark(each)) for each in remarks if each.verdict is Verdict.NOTE]
+    if cure := best_cure(findings or {}):
+        lines.append(("Try", suggestion(cure, command)))
+    return "\n".join(f"{label:<11}{text}" for label, text in lines if text)
+
+
+def _coverage(metrics: Mapping[str, Any], key: str, where: str) -> str:
+    if key in metrics:
+        return f"{metrics[key]:.1%} {where}"
+    if f"{key}_at_least" in metrics:
+        return f"{metrics[f'{key}_at_least']:.1%} to {metrics[f'{key}_at_most']:.1%} {where}, given censoring"
+    return ""
+
+
+def _allowed(metrics: Mapping[str, Any]) -> str:
+    if "coverage_expected_low" not in metrics:
+        return ""
+    return (
+        f" (chance allows {metrics['coverage_expected_low']:.1%} to {metrics['coverage_expected_high']:.1%})"
+    )
+
+
+def _single_values(metrics: Mapping[str, Any]) -> str:
+    if not (share := metrics.get("single_value_share")):
+        return ""
+    return f"{share:.1%} allow a single value, such as [0, 0], and have no log-volume"
+
+
+def _total(metrics: Mapping[str, Any]) -> str:
+    ratio = metrics.get("predicted_over_actual")
+    return "" if ratio is None else f"the predictions add up to {ratio:.1%} of the targets"
+
+
+def _remark(finding: Finding) -> str:
+    methods = " or ".join(f"method={name}" for name in finding.methods)
+    text = f"{finding.text} See {methods}." if methods else finding.text
+    return textwrap.fill(text, 88, subsequent_indent=" " * 11)
+
+
+def _width(metrics: Mapping[str, Any]) -> str:
+    return "" if metrics.get("box_width") is None else f", mean width {number(metrics['box_width'])}"
