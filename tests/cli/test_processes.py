@@ -13,7 +13,7 @@ from torchregress.cli.predict import prediction_table
 from torchregress.cli.sources import load_rows
 from torchregress.data import Batches
 from torchregress.losses import GaussianNLLLoss
-from torchregress.methods import RegressionModule, Config, devices, fit
+from torchregress.methods import Config, RegressionModule, devices, fit
 from torchregress.methods.training import Stages
 from torchregress.metrics import NLL, JointCoverage, WorstSlabCoverage
 from torchregress.model.storage import load_model

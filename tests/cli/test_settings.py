@@ -18,12 +18,11 @@ from lightning.pytorch import Trainer
 from omegaconf import OmegaConf
 
 from torchregress import Regressor, cli
-from torchregress._utils.errors import InputError
-from torchregress.cli.settings import as_written, for_shell
-from torchregress.cli.folders import read_config
-from torchregress.cli.settings import COLUMN_KEYS
-from torchregress.methods import training
 from torchregress._utils import configs
+from torchregress._utils.errors import InputError
+from torchregress.cli.folders import read_config
+from torchregress.cli.settings import COLUMN_KEYS, as_written, for_shell
+from torchregress.methods import training
 from torchregress.methods.config import compose, names_class
 from torchregress.methods.training import Stages
 from torchregress.model.storage import load_model

@@ -11,6 +11,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from scipy import stats
 
+from torchregress._utils.configs import CONFIGS
 from torchregress._utils.errors import InputError
 from torchregress._utils.internals import hydra_callbacks
 from torchregress._utils.registry import register
@@ -20,7 +21,6 @@ from torchregress.cli.folders import read_config, write_json
 from torchregress.cli.jobs import objective
 from torchregress.cli.provenance import code_digest, job_name
 from torchregress.cli.suites import multivariate_intervals
-from torchregress._utils.configs import CONFIGS
 
 SUITE = [
     "suite=multivariate_intervals",

@@ -13,7 +13,7 @@ from scipy import stats
 
 from torchregress import report
 from torchregress._utils.errors import InputError
-from torchregress.cli.summary import summary
+from torchregress.cli.run import summary
 from torchregress.regions import Box, Intervals
 
 NAMES = ["<script>alert(1)</script>", "$x$", "${a}", r"$\frac$ 温度 'q'"]

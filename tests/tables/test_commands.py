@@ -9,9 +9,6 @@ import pytest
 
 from torchregress import Regressor, load
 from torchregress.cli import main
-from torchregress.cli.sources import open_data
-from torchregress.methods import fit
-from torchregress.methods.config import compose
 from torchregress.model.storage import load_model, save_model
 from torchregress.tables import read_table
 
@@ -146,12 +143,16 @@ def german(folder):
     prices = 30_000 - km / 10 - 1000 * (towns == "Köln") + 30 * rng.normal(size=400)
     lines = [f"{a:,}:{town}:{price:,.2f}" for a, town, price in zip(km, towns, prices, strict=True)]
     (folder / "cars.txt").write_text("\n".join(lines).translate(str.maketrans(",.", ".,")), "cp1252")
-    dataset = {"path": str(folder / "cars.txt"), "target": "price", "header": ["km", "town", "price"]}
-    dataset |= {"separator": ":", "encoding": "cp1252"}
-    options = {"dataset": "table", "method": "gaussian", "backbone": "linear", "trainer.progress": False}
-    spec = compose(options | {f"dataset.{key}": value for key, value in dataset.items()})
-    save_model(fit(spec, open_data(spec)[0]).model, folder / "german.pt")
-    return "german.pt"
+    dataset = [f"path={folder / 'cars.txt'}", "target=price", "header=[km,town,price]"]
+    dataset += ["separator=:", "encoding=cp1252"]
+    options = [
+        "method=gaussian",
+        "backbone=linear",
+        "trainer.test_fraction=0",
+        f"output_dir={folder / 'german'}",
+    ]
+    main(["train", *options, *(f"dataset.{word}" for word in dataset)])
+    return "german/model.pt"
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,7 @@ def german(folder):
     [
         ("150.000:Köln:14.000\n80.000:Bonn:22.000\n", "cp1252", []),
         ("nr;km;town\n1;150.000;Köln\n2;80.000;Bonn\n", "cp1252", []),
-        ("km,town\n150000.0,Köln\n80000,Bonn\n", "utf-8", []),
+        ("km,town\n150000.0,Köln\n80000,Bonn\n", "utf-8", ["encoding=utf-8"]),
         ("Köln!150.000\nBonn!80.000\n", "utf-16", ["separator=!", "header=[town,km]", "encoding=utf-16"]),
     ],
 )
@@ -222,7 +223,7 @@ def test_options_that_would_do_nothing_are_refused():
 @pytest.mark.parametrize("command", ["predict", "calibrate"])
 def test_a_posterior_is_refused(command):
     model = load_model("model.pt")
-    model.spec["data"]["posterior"] = {"method": "npe"}
+    model.metadata["posterior"] = True
     save_model(model, "posterior.pt")
     with pytest.raises(SystemExit, match=r"PosteriorEstimator\.load"):
         main([command, "model=posterior.pt", "input=new.csv", "output=o.csv"])
@@ -230,7 +231,7 @@ def test_a_posterior_is_refused(command):
 
 def test_codes_and_rows_of_no_weight_neither_score_nor_calibrate(capsys):
     model = load_model("model.pt")
-    model.spec["dataset"] |= {"missing": [-200], "weight": "w"}
+    model.metadata["dataset"] |= {"missing": [-200], "weight": "w"}
     save_model(model, "coded.pt")
     table = read_table("new.csv").assign(w=1 + np.arange(400) % 3)
     table.loc[:49, "y"], table.loc[50:99, ["y", "w"]] = -200, [1e6, 0]

@@ -210,7 +210,8 @@ def _ids(test: Batch, data: LoaderSplits, carved: bool) -> pd.DataFrame:
     loader, positions = data.loaders["test"], np.arange(size(test))
     if "weight" in test:
         # Rows of weight 0 were left out.
-        positions = np.flatnonzero(torch.cat([as_batch(batch)["weight"] for batch in shard(loader, 0, 1)]))
+        weights = [as_batch(data.hooks(batch))["weight"] for batch in shard(loader, 0, 1)]
+        positions = np.flatnonzero(torch.cat(weights))
     if carved:
         positions = np.asarray(loader.dataset.indices)[positions]
     return pd.DataFrame({"row": positions} | dict(zip(data.targets, test["y"].numpy().T, strict=True)))

@@ -15,8 +15,8 @@ from torchregress._utils.errors import InputError
 from torchregress.cli.compare import present, shown, suite_name
 from torchregress.cli.folders import REPORT, RESULTS, RunFolder, read_json, write_json
 from torchregress.cli.jobs import account
-from torchregress.cli.launching import launch
 from torchregress.cli.provenance import code_digest
+from torchregress.cli.train import launch
 from torchregress.methods.config import Spec, compose
 from torchregress.methods.devices import accelerator, shared
 from torchregress.methods.fitting import reproducible
