@@ -13,14 +13,14 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress.distributions import Scalar
 from torchregress.model import Model
-from torchregress.model.storage import load_model, save_model
+from torchregress.model.storage import load_model, save_model, saved_options
 from torchregress.model.table import TableModel, row_checksums
 from torchregress.regions import Region
 from torchregress.tables import (
@@ -144,7 +144,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             propensity: Each row's chance of being in the data.
         """
         from torchregress.methods import fit
-        from torchregress.methods.building import build_method, saved_options
+        from torchregress.methods.building import build_method
 
         _require_targets(y, lower)
         config = self._compose()
@@ -358,7 +358,8 @@ class Regressor(RegressorMixin, BaseEstimator):
             ):
                 raise InputError(f"Regressor would ignore the option {key!r}. {reason}")
         for key, name in {"method": "method", "coverage": "coverage", "seed": "random_state"}.items():
-            if key in options and getattr(self, name) not in (options[key], getattr(defaults, name)):
+            given = options.get(key, {})
+            if not isinstance(given, Mapping) and getattr(self, name) not in (given, getattr(defaults, name)):
                 raise InputError(f"The option {key!r} would override the argument {name}. Give only {name}.")
         own = {"method": self.method, "coverage": self.coverage, "seed": self._seed()}
         return compose_with(_DEFAULTS | own | options, self.backbone, self.loss, self.calibrator)
@@ -546,4 +547,9 @@ def load(
     if model.metadata.get("posterior"):
         raise InputError(f"{path} holds a posterior. Open it with PosteriorEstimator.load.")
     options = _without_coverage(model.metadata.get("options"))
+    for role, key in {"backbone": "backbone", "loss": "method.loss", "calibrator": "calibration"}.items():
+        # A class needs the arguments of training again, for a later fit.
+        if own[role] is not None and not isinstance(own[role], nn.Module):
+            arguments = getattr(model.method, role).arguments
+            options = {**(options or {}), **{f"{key}.{name}": value for name, value in arguments.items()}}
     return Regressor(model.method.name, model.coverage, model.method.seed, options, **own)._adopt(model)

@@ -316,5 +316,17 @@ def test_a_sampler_of_the_users_own_is_not_replaced():
     loader = DataLoader(
         TensorDataset(*numbered(0, 200)), 20, sampler=WeightedRandomSampler(torch.ones(200), 200)
     )
-    with pytest.raises(InputError, match="sampler of its own"):
+    with pytest.raises(InputError, match="its own sampler"):
         fit_loaders(data_module(train=loader))
+
+
+def test_a_clone_of_a_loaded_model_makes_a_class_as_training_did(tmp_path):
+    x, y = sequences(200)
+    options = SHORT | {"backbone.width": 5}
+    Regressor("gaussian", options=options, backbone=Sequences).fit(x, y).save(tmp_path / "model.pt")
+    saved = torch.load(tmp_path / "model.pt")
+    saved["metadata"]["options"] = SHORT | {"trainer.callbacks": [{"_target_": "this"}]}
+    torch.save(saved, tmp_path / "model.pt")
+    loaded = load(tmp_path / "model.pt", backbone=Sequences)
+    assert loaded.options == options
+    assert clone(loaded).fit(x, y).model_.schema.n_features == 5

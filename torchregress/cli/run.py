@@ -30,13 +30,13 @@ from torchregress.data import RegressionDataModule
 from torchregress.data.loaders import LoaderSplits, as_batch, has_loader
 from torchregress.data.splits import Splits
 from torchregress.methods import Fit, devices
-from torchregress.methods.building import build_method, imports, saved_options
+from torchregress.methods.building import build_method
 from torchregress.methods.config import Config, Spec, defaults
 from torchregress.methods.fitting import fit_method, reproducible, split_data
 from torchregress.methods.setup import placed
 from torchregress.methods.training import Stages
 from torchregress.model import Model
-from torchregress.model.storage import save_model
+from torchregress.model.storage import imports, save_model, saved_options
 from torchregress.model.table import TableModel
 from torchregress.report import report_model
 from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion

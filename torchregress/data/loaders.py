@@ -96,8 +96,7 @@ class LoaderSplits(Splits):
         super().__init__()
         self.hooks = hooks
         self.loaders = {part: loader for part, loader in loaders.items() if loader is not None}
-        self.seed = seed
-        self.notes: list[str] = []
+        self.seed, self.notes = seed, []
         for part, loader in self.loaders.items():
             if isinstance(loader, Iterator | Mapping) or _is_several(loader):
                 raise InputError(
@@ -130,7 +129,7 @@ class LoaderSplits(Splits):
         lacking = [part for part, setting in wanted.items() if split[setting] and loaders.get(part) is None]
         if not split["calibrate"]:
             loaders.pop("calibration", None)
-        notes = []
+        notes: list[str] = []
         if lacking or batch_size is not None:
             split |= {setting: 0 for part, setting in wanted.items() if part not in lacking}
             carved, notes = _carve(loaders["training"], lacking, batch_size, split)

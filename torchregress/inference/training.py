@@ -15,11 +15,12 @@ from torchregress.data.splits import TensorSplits
 from torchregress.distributions.point_masses import MIN_ROWS, SPIKE
 from torchregress.distributions.priors import Prior
 from torchregress.inference.summaries import InputScaler, Summaries, continuous_columns
-from torchregress.methods.building import build_method, saved_options
+from torchregress.methods.building import build_method
 from torchregress.methods.config import Config, Spec, TrainerConfig, compose, compose_spec
 from torchregress.methods.fitting import Fit, fit_method, reproducible, split_settings
 from torchregress.methods.training import Stages
 from torchregress.model import Method, Part
+from torchregress.model.storage import saved_options
 from torchregress.model.table import row_checksums
 from torchregress.tables import Rows, Split, split_rows
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import lookup
-from torchregress.methods.config import Config, PartConfig, compose_spec, names_class
+from torchregress.methods.config import Config, PartConfig, compose_spec, defaults, names_class
 from torchregress.model import Constraint, Method, Part
-from torchregress.model.method import BASES, is_plain
+from torchregress.model.method import BASES
 
 MEMBERS = 4
 """By default. Our backbones train all members at little more than the cost of one, but a user's cannot."""
@@ -83,7 +83,7 @@ def compose_with(
 ) -> Config:
     """The config of some options, with objects of the user's own in place of its parts.
 
-    A loss replaces the method's own, with its arguments and its region, which becomes a box.
+    A loss replaces a named method's own, with its arguments and its region, which becomes a box.
     """
     options = dict(options)
     for group, argument, part in (
@@ -97,28 +97,10 @@ def compose_with(
         if part is not None:
             options[group] = part if isinstance(part, str) else {"_target_": part}
     if loss is not None:
-        options["method"] = {"loss": {"_target_": loss}}
+        given = options["method"] if isinstance(options.get("method"), Mapping) else {}
+        kept = {key: given[key] for key in given.keys() & {"name", "region", *defaults()["method"]}}
+        options["method"] = kept | {"loss": {"_target_": loss}}
     return Config.parse(compose_spec(options))
-
-
-def saved_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those options that a model's file may keep. A class that it named would be imported by a later fit."""
-    plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in options.items()}
-    return {
-        key: value
-        for key, value in plain.items()
-        if is_plain(value) and not imports(key, value) and key != "config_dir"
-    }
-
-
-def imports(key: str, value: Any) -> bool:
-    """Whether an option names something to import."""
-    if isinstance(value, Mapping):
-        return any(imports(name, item) for name, item in value.items())
-    if isinstance(value, list | tuple):
-        return any(imports(key, item) for item in value)
-    naming = ("_target_", "name", "loss", "region", "law", "optimizer", "scheduler", "callbacks", "profiler")
-    return str(key).rpartition(".")[2] in naming and isinstance(value, str) and "." in value
 
 
 def _deferred(value: Any) -> Any:

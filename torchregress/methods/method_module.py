@@ -78,6 +78,8 @@ class MethodModule(RegressionModule):
         torch.Size([200, 1])
     """
 
+    _own: dict[str, Any]
+
     def __init__(
         self,
         method: str = "mdn",
@@ -255,9 +257,7 @@ class MethodModule(RegressionModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """The model's size was chosen from the data, so it is made to fit the state before that is loaded."""
-        saved = (
-            _from_tensor(state_dict[f"{prefix}_extra_state"]) if f"{prefix}_extra_state" in state_dict else {}
-        )
+        saved = _from_tensor(state_dict[key]) if (key := f"{prefix}_extra_state") in state_dict else {}
         if saved.get("version", 0) > FORMAT_VERSION:
             raise InputError("This checkpoint is from a newer release. Upgrade torchregress to open it.")
         own = _from_tensor(self.get_extra_state())["model"]

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
 from torchregress.model.embedding import Embedding, input_facts
-from torchregress.model.method import Method
+from torchregress.model.method import Method, is_plain
 from torchregress.model.migrations import upgrade
 from torchregress.model.model import Model, seeded
 from torchregress.model.predictor import Schema
@@ -75,11 +75,34 @@ def rebuild(
     with _Budget(state):
         model = Model.build(method, schema, embedding and embedding.resize(schema.n_features))
     model.metadata = dict(description["metadata"])
+    if options := model.metadata.get("options"):
+        model.metadata["options"] = saved_options(options)
     if (table := description.get("table")) is None:
         return model
     return TableModel.of(
         model, table["encoder"] and Encoder.from_state(table["encoder"]), table["fingerprints"]
     )
+
+
+def saved_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those options that a model's file may keep. A class that it named would be imported by a later fit."""
+    plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in options.items()}
+    return {
+        key: value
+        for key, value in plain.items()
+        if is_plain(value) and not imports(key, value) and key != "config_dir"
+    }
+
+
+def imports(key: str, value: Any) -> bool:
+    """Whether an option names something to import."""
+    if isinstance(value, Mapping):
+        return any(imports(name, item) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(imports(key, item) for item in value)
+    naming = ("name", "loss", "region", "law", "optimizer", "scheduler", "callbacks", "profiler")
+    last = str(key).rpartition(".")[2]
+    return last == "_target_" or (last in naming and isinstance(value, str) and "." in value)
 
 
 def write_tensors(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
