@@ -157,6 +157,13 @@ def test_the_calibration_belongs_to_what_the_module_predicts(options, tmp_path):
     assert module.predict_region(x).contains(y).double().mean() == pytest.approx(0.905, abs=0.011)
 
 
+def test_the_model_starts_on_the_cpu_whichever_device_lightning_makes_the_default(monkeypatch):
+    module, fitter = RegressionModule.from_method("gaussian", backbone=network()), trainer(1)
+    monkeypatch.setattr(fitter.strategy, "tensor_init_context", lambda: torch.device("meta"))
+    fitter.fit(module, Data())
+    assert module.calibrated
+
+
 def test_nothing_is_carved_and_no_held_out_row_trains():
     own, trained = network(), []
     own.register_forward_pre_hook(lambda layer, x: trained.append(x[0]) if layer.training else None)

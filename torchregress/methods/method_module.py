@@ -153,8 +153,12 @@ class MethodModule(RegressionModule):
     def configure_model(self) -> None:
         """Make the model from the training rows, unless it exists."""
         trainer = attached_trainer(self)
-        if trainer is None or trainer.state.fn != "fit":
-            return
+        if trainer is not None and trainer.state.fn == "fit":
+            # Lightning makes its own device the default here, but loaders and the start work on the CPU.
+            with torch.device("cpu"):
+                self._start(trainer)
+
+    def _start(self, trainer: Trainer) -> None:
         data = self.calibration.attach(trainer, self)
         if self.model is not None:
             return
