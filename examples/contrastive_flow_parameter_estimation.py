@@ -8,9 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from torchregress._utils.files import atomic
-from torchregress.cli.suites import contrastive_compare as suite
+from torchregress.cli.suites.contrastive import ContrastiveSuite
 from torchregress.data.synthetic.pseudo_experiments import PARAMETERS
-from torchregress.methods.config import Spec, compose
+from torchregress.methods.config import compose_spec
 from torchregress.report.posteriors import plot_scan
 
 
@@ -25,8 +25,8 @@ class SharedConfig:
     mu_grid_size: int = 31
     nuisance_grid_size: int = 21
 
-    def spec(self, epochs: int, **settings: object) -> Spec:
-        """The suite's spec for this configuration."""
+    def suite(self, epochs: int, **settings: object) -> ContrastiveSuite:
+        """The suite of this configuration."""
         settings |= {
             "n_train": self.n_train,
             "events": self.events_per_experiment,
@@ -39,11 +39,8 @@ class SharedConfig:
             "trainer.batch_size": self.batch_size,
             "trainer.learning_rate": self.lr,
         }
-        return compose(
-            {"suite": "contrastive_compare"}
-            | trainer
-            | {f"suite.{key}": value for key, value in settings.items()}
-        )
+        own = {f"suite.{key}": value for key, value in settings.items()}
+        return ContrastiveSuite.of(compose_spec({"suite": "contrastive_compare"} | trainer | own))
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,9 @@ def run_demo(cfg: ContrastiveFlowConfig | None = None) -> dict[str, float]:
     """Train one contrastive flow, scan its likelihood, and return the errors of the posterior medians."""
     cfg = cfg or ContrastiveFlowConfig()
     flow = {"context_dim": cfg.context_dim, "flow_type": cfg.flow_type, "n_transforms": cfg.n_transforms}
-    spec = cfg.spec(cfg.n_epochs, n_test=cfg.n_test, **flow)
-    estimator = suite.train(spec, {"Method": "ContrastiveFlow", "seed": cfg.seed})
-    (theta, x), axes = suite.held_out(spec["suite"], cfg.seed), suite.axes(spec["suite"])
+    suite = cfg.suite(cfg.n_epochs, n_test=cfg.n_test, **flow)
+    estimator = suite.train({"Method": "ContrastiveFlow", "seed": cfg.seed})
+    (theta, x), axes = suite.held_out(cfg.seed), suite.axes()
     if cfg.make_plot:
         plot_scan(estimator.posterior(x[:1]).scan(axes), truth=theta[0], names=PARAMETERS).savefig(
             cfg.plot_path
@@ -89,7 +86,7 @@ def run_comparison(
 ) -> list[dict]:
     """One row of figures for each of the five methods."""
     cfg = cfg or ContrastiveFlowComparisonConfig()
-    spec = cfg.spec(
+    suite = cfg.suite(
         cfg.epochs,
         seeds=[cfg.seed],
         n_test=cfg.n_test,
@@ -98,7 +95,7 @@ def run_comparison(
         n_transforms=cfg.flow_transforms,
         n_posterior_samples=cfg.n_posterior_samples,
     )
-    rows = [row for job in suite.jobs(spec) for row in suite.run_job(spec, job)]
+    rows = [job | row for job in suite.jobs() for row in suite.run(job)]
     if summary_json_path is not None:
         with atomic(summary_json_path) as scratch:
             scratch.write_text(json.dumps(rows, indent=2))
@@ -118,7 +115,9 @@ def main(arguments: list[str] | None = None) -> None:
     if options.mode != "demo":
         rows = run_comparison(summary_json_path=options.summary_json_path)
         print(
-            pd.DataFrame(rows).drop(columns="seed").round(4).to_string(index=False), suite.__doc__, sep="\n\n"
+            pd.DataFrame(rows).drop(columns="seed").round(4).to_string(index=False),
+            ContrastiveSuite.notes,
+            sep="\n\n",
         )
 
 

@@ -1,5 +1,6 @@
 # Five ways to recover parameters from pseudo-experiments, on one budget.
 name: contrastive_compare
+kind: ContrastiveSuite
 seeds: [0]
 methods: [GaussianSummary, NormalizingFlow, ContrastiveFlow, NeuralRatio, NormalizingFlowPosterior]
 n_train: 512

@@ -1,5 +1,6 @@
 # The methods for each data pathology beside a plain baseline, on designs whose truth is known.
 name: pathologies
+kind: PathologySuite
 seeds: [0, 1, 2]
 datasets: null  # some of those below, by default all
 methods:  # the first of each list is its baseline

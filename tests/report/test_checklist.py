@@ -4,8 +4,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.distributions import Normal
 
+from torchregress._utils.configs import choices
 from torchregress.distributions import as_law
-from torchregress.methods.config import choices
 from torchregress.regions import Box
 from torchregress.report import Evidence, Verdict, checklist
 from torchregress.report.findings import best_cure, suggestion

@@ -92,7 +92,7 @@ def test_a_table_keeps_its_columns_under_any_backbone():
         ({"backbone": nn.Identity()}, {"mdn", "sls", "quantile"}, {"simex", "poisson"}),
         ({"options": {"constraint": "simplex"}}, {"huber"}, {"mdn", "gaussian", "quantile"}),
         ({"options": {"constraint": "bounded"}}, {"mdn", "quantile"}, {"gamma", "tweedie"}),
-        ({"options": {"backbone": "monotone", "backbone.increasing": "x0"}}, {"gaussian"}, {"flow"}),
+        ({"options": {"backbone": "monotone", "backbone.increasing": "x0"}}, {"gaussian"}, {"simex"}),
     ],
 )
 def test_only_methods_that_would_train_are_offered(arguments, offered, refused):

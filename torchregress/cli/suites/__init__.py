@@ -1,59 +1,74 @@
-"""Suites: many fits, compared in one table.
+"""Suites: many fits, compared in one table. `Suite` is the base of ours and of a user's own."""
 
-A suite is a config and the module of the same name here, which defines `KEYS` (the columns that name a row),
-`jobs(spec)` (a list of plain dicts) and `run_job(spec, job)` (a list of flat rows). It may define `COLUMNS`,
-the figures to show, and its docstring is the note on its page. Jobs may run in other processes.
-"""
-
+import hashlib
+import json
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+
+from torchregress._utils.configs import CONFIGS
 from torchregress._utils.errors import InputError
-from torchregress.cli.compare import present, shown, suite_name
+from torchregress.cli.compare import present, shown
 from torchregress.cli.folders import REPORT, RESULTS, RunFolder, read_json, write_json
 from torchregress.cli.jobs import account
-from torchregress.cli.provenance import code_digest
+from torchregress.cli.processes import allow_workers
+from torchregress.cli.provenance import choice_name, code_digest, job_name, provenance
+from torchregress.cli.suites.base import GridSuite, Job, Suite
+from torchregress.cli.suites.contrastive import ContrastiveSuite
+from torchregress.cli.suites.known_truth import MultivariateSuite, PathologySuite
 from torchregress.cli.train import launch
-from torchregress.methods.config import Spec, compose
-from torchregress.methods.devices import accelerator, shared
+from torchregress.methods.config import Spec, TrainerConfig
+from torchregress.methods.devices import shared
 from torchregress.methods.fitting import reproducible
-from torchregress.methods.options import lightning_options
+from torchregress.methods.training import Stages
 from torchregress.report import write_suite_report
+
+__all__ = ["ContrastiveSuite", "GridSuite", "MultivariateSuite", "PathologySuite", "Suite", "run_suite"]
 
 
 def run_suite(spec: Spec, folder: RunFolder, in_sweep: bool = False) -> None:
-    """Run the jobs that have no results in `folder` yet, then write results.json and report.html."""
-    accelerator(spec["trainer"])
-    lightning_options(spec["trainer"])
-    if shared(spec["trainer"]):
+    """Run the jobs that have no results in `folder` yet, then write results.json and report.html.
+
+    The suite's `keys` and `columns` go into the folder's provenance, so that `compare` imports nothing.
+    """
+    settings = TrainerConfig.parse(spec["trainer"])
+    if shared(settings):
         raise InputError(
             "A suite is many small fits, which trainer=ddp would only slow down. "
             "Spread them over processes with hydra/launcher=joblib."
         )
-    suite = _module(spec)
-    jobs = suite.jobs(spec)
-    # What other code computed is not reused.
-    code = folder.config["provenance"]["code_sha256"] = code_digest(spec)
-    paths = [folder.jobs / f"{index}-{code[:10]}.json" for index in range(len(jobs))]
+    Stages(settings).check()
+    suite = Suite.of(spec, _config_dir())
+    if not (jobs := list(suite.jobs())) or not all(isinstance(job, dict) for job in jobs):
+        raise InputError(
+            f"{type(suite).__name__}.jobs must give a list of dicts, at least one, not {jobs!r:.80}."
+        )
+    record = folder.config["provenance"]
+    code = record["code_sha256"] = code_digest(spec)
+    paths = [folder.jobs / f"{index}-{_digest(suite, job, code)}.json" for index, job in enumerate(jobs)]
     waiting = [index for index, path in enumerate(paths) if not path.exists()]
     if len(waiting) < len(jobs):
         print(f"Skipped {len(jobs) - len(waiting)} of {len(jobs)} jobs, which had finished.")
-    work = partial(_run_job, spec, jobs, paths)
+    work = partial(_run_job, spec, suite.config_dir, jobs, paths)
     if in_sweep:
         for index in waiting:
             work(index)
     else:
         launch(work, waiting, folder.jobs)
     if results := [row for path in paths if path.exists() for row in read_json(path)]:
+        keys, columns = list(suite.keys), shown(results, suite.columns)
+        record |= {"keys": keys, "columns": columns}
+        folder.save_config()
         with folder.writing(RESULTS) as draft:
             write_json(draft, results)
-        columns, notes = shown(results, getattr(suite, "COLUMNS", None)), " ".join(suite.__doc__.split())
         with folder.writing(REPORT) as draft:
-            write_suite_report(draft, results, suite.KEYS, columns, spec["suite"]["name"], notes)
-        present(results, suite.KEYS, columns)
+            write_suite_report(draft, results, keys, columns, choice_name(spec["suite"]), suite.notes)
+        present(results, keys, columns)
         print(f"The table and its plot are in {folder.path / REPORT}")
     if failed := sum(not path.exists() for path in paths):
         raise InputError(
@@ -61,28 +76,35 @@ def run_suite(spec: Spec, folder: RunFolder, in_sweep: bool = False) -> None:
         )
 
 
-def variant(spec: Spec, options: Spec) -> Spec:
-    """A job's spec: its own `options`, over the coverage and trainer settings of the suite's run."""
-    return compose(trainer_options(spec) | {"coverage": spec["coverage"]} | options)
+def _config_dir() -> str | None:
+    """The folder in which Hydra looks for the user's own configs."""
+    own: Any = HydraConfig.get() if HydraConfig.initialized() else None
+    folders = [each.path for each in own.runtime.config_sources if each.schema == "file"] if own else []
+    return next((each for each in folders if Path(each).resolve() != CONFIGS.resolve()), None)
 
 
-def trainer_options(spec: Spec) -> Spec:
-    """The trainer settings of a suite's run, as options for each of its fits."""
-    return {f"trainer.{key}": value for key, value in (spec["trainer"] | {"progress": False}).items()}
+def _digest(suite: Suite, job: Job, code: str) -> str:
+    """What other code, configs or data computed is not reused."""
+    names = []
+    # A job with bad settings says so when it runs, and leaves the others to finish.
+    with suppress(InputError):
+        for spec in map(suite.compose, suite.fits(job)):
+            names.append(job_name(spec | {"provenance": provenance(spec, [])}))
+    return hashlib.sha256(json.dumps([code, job, names], default=str).encode()).hexdigest()[:10]
 
 
-def _module(spec: Spec) -> Any:
-    return import_module(f"{__name__}.{suite_name(spec)}")
-
-
-def _run_job(spec: Spec, jobs: list[Spec], paths: list[Path], index: int) -> None:
-    label = f"[{index + 1}/{len(jobs)}] " + " ".join(f"{key}={value}" for key, value in jobs[index].items())
+def _run_job(spec: Spec, config_dir: str | None, jobs: list[Job], paths: list[Path], index: int) -> None:
+    allow_workers()
+    job = jobs[index]
+    label = f"[{index + 1}/{len(jobs)}] " + " ".join(f"{key}={value}" for key, value in job.items())
     try:
-        with reproducible(spec):
-            rows = _module(spec).run_job(spec, jobs[index])
+        with reproducible(spec["seed"], spec["trainer"]["threads"]):
+            rows = Suite.of(spec, config_dir).run(job)
+        if not isinstance(rows, list) or not all(isinstance(row, Mapping) for row in rows):
+            raise InputError(f"A suite's run must give a list of dicts, not {rows!r:.80}.")
+        write_json(paths[index], [{**job, **row} for row in rows])
     except Exception as error:
         print(f"{label} failed: {account(error)}", file=sys.stderr, flush=True)
         return
-    write_json(paths[index], rows)
     if spec["trainer"]["progress"]:
         print(label, flush=True)
