@@ -151,7 +151,7 @@ def german(folder):
         "trainer.test_fraction=0",
         f"output_dir={folder / 'german'}",
     ]
-    main(["train", *options, *(f"dataset.{word}" for word in dataset)])
+    main(["train", *options, f"output_dir={folder / 'german'}", *(f"dataset.{word}" for word in dataset)])
     return "german/model.pt"
 
 

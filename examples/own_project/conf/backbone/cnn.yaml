@@ -1,0 +1,2 @@
+_target_: spots.CNN
+width: 64

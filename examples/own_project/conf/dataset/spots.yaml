@@ -1,0 +1,2 @@
+_target_: spots.Spots
+n_train: 2400

@@ -1,0 +1,2 @@
+name: laplace
+loss: {_target_: spots.LaplaceLoss, min_scale: 0.01}
