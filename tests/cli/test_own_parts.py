@@ -198,7 +198,7 @@ def test_a_clone_of_the_loaded_model_refits_it(train, untested, table, overrides
     assert train(*CONF, *untested, "trainer.test_fraction=0.1", *overrides, "output_dir=run") is None
     model = load("run/model.pt", **{role: getattr(import_module("lab"), name) for role, name in own.items()})
     assert not names_class(model.model_.description())
-    frame = pd.read_csv(table, float_precision="round_trip")
+    frame = pd.read_csv(table)
     X, y = frame[["u", "v"]], frame[["a", "b"]]
     np.testing.assert_array_equal(clone(model).fit(X, y).predict_interval(X), model.predict_interval(X))
 
