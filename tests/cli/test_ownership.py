@@ -11,7 +11,7 @@ from torchregress._utils.errors import InputError
 from torchregress.cli import folders
 from torchregress.cli.compare import compare
 from torchregress.cli.provenance import data_digest
-from torchregress.cli.suites import multivariate_intervals
+from torchregress.cli.suites import MultivariateSuite
 
 OF_A_RUN = [
     *("config.yaml", "checkpoint.pt", "model.pt", "metrics.json", "predictions.csv"),
@@ -38,7 +38,7 @@ def snapshot():
 
 @pytest.fixture
 def suite(monkeypatch):
-    monkeypatch.setattr(multivariate_intervals, "run_job", lambda spec, job: [job | {"rmse": job["seed"]}])
+    monkeypatch.setattr(MultivariateSuite, "run", lambda suite, job: [job | {"rmse": job["seed"]}])
     return SUITE
 
 

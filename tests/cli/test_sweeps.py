@@ -20,7 +20,7 @@ from torchregress.cli.compare import compare
 from torchregress.cli.folders import read_config, write_json
 from torchregress.cli.jobs import objective
 from torchregress.cli.provenance import code_digest, job_name
-from torchregress.cli.suites import multivariate_intervals
+from torchregress.cli.suites import MultivariateSuite
 
 SUITE = [
     "suite=multivariate_intervals",
@@ -118,11 +118,11 @@ def test_joblib_runs_sweeps_and_suites(train, untested):
 def test_a_suite_keeps_what_finished_and_retries_the_rest(train, monkeypatch, capsys):
     seeds = []
 
-    def flaky(spec, job):
+    def flaky(suite, job):
         seeds.append(job["seed"])
         return [job | {"coverage": 1 / (len(seeds) - 1), "log_volume": math.inf}]
 
-    monkeypatch.setattr(multivariate_intervals, "run_job", flaky)
+    monkeypatch.setattr(MultivariateSuite, "run", flaky)
     assert "1 of 2 jobs failed" in train("-m", *SUITE)
     (folder,) = Path("multirun").iterdir()
     assert [row["seed"] for row in json.loads((folder / "results.json").read_text())] == [1]

@@ -5,14 +5,12 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from torchregress._utils.configs import choices
-from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
 from torchregress.cli.folders import CONFIG, METRICS, RESULTS, read_config, read_json
 from torchregress.cli.provenance import choice_name, essence, hardware
@@ -76,13 +74,6 @@ def present(rows: list[Row], keys: Sequence[str], columns: Sequence[str] | None)
     print(table.to_string(index=False))
 
 
-def suite_name(spec: Spec) -> str:
-    """The name of a spec's suite, which is safe to import."""
-    if (name := spec["suite"].get("name")) not in choices("suite"):
-        raise unknown("suite", name, choices("suite"))
-    return name
-
-
 def _lines(summary: pd.DataFrame) -> pd.DataFrame:
     """The keys of each line of a summary, and its number of runs."""
     runs = summary.xs("count", axis=1, level=1).max(axis=1).to_numpy()
@@ -126,12 +117,11 @@ def _results(folder: Path, spec: Spec) -> tuple[list[tuple[Row, Any, Row]], list
     """The settings, seed and figures of each fit in a folder, and the names of the figures to show."""
     if not spec.get("suite"):
         return [(_settings(spec), spec["seed"], read_json(folder / METRICS))], [*_FIGURES, *_CENSORED]
-    suite = import_module(f"torchregress.cli.suites.{suite_name(spec)}")
-    rows, shared = read_json(folder / RESULTS), _settings(spec, suite=True)
-    columns = getattr(suite, "COLUMNS", None) or summarise(rows, suite.KEYS).columns.unique(0)
-    return [({key: row.get(key) for key in suite.KEYS} | shared, row.get("seed"), row) for row in rows], [
-        *columns
-    ]
+    rows, shared, record = read_json(folder / RESULTS), _settings(spec, suite=True), spec["provenance"]
+    # Earlier releases recorded no keys, which were the columns of text.
+    keys = record.get("keys") or [key for key, value in rows[0].items() if isinstance(value, str)]
+    columns = record.get("columns") or summarise(rows, keys).columns.unique(0)
+    return [({key: row.get(key) for key in keys} | shared, row.get("seed"), row) for row in rows], [*columns]
 
 
 def _finished(folders: Sequence[str | os.PathLike[str]]) -> list[tuple[Path, Spec]]:
