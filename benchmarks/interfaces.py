@@ -26,13 +26,15 @@ from benchmarks.overhead import forward_pass, train
 from benchmarks.peers import Array, warm_up
 from benchmarks.timing import process, timed
 from torchregress import Regressor, load
+from torchregress._utils.configs import choices
 from torchregress.cli import main
 from torchregress.data import Batches
 from torchregress.losses import Loss, Objective
 from torchregress.methods import RegressionModule
-from torchregress.methods.config import choices, compose
+from torchregress.methods.building import build_method
+from torchregress.methods.config import compose
 from torchregress.methods.module import ADAMW
-from torchregress.model import Model, build_loss
+from torchregress.model import Model
 from torchregress.tables import Rows
 
 FEATURES, BATCH, STEPS, PATIENCE = 8, 128, 100, 1.0
@@ -54,8 +56,7 @@ def draw(n: int, d: int, seed: int = 0) -> tuple[Array, Array]:
 
 
 def loss_of(method: str) -> Loss:
-    spec = compose({"method": method})
-    return build_loss(spec | {"method": spec["method"] | ({"K": 1} if "K" in spec["method"] else {})}, 1, 1)
+    return build_method(compose({"method": method})).build_loss(1, 1)
 
 
 def plain_loop(model: Model, batches: Batches) -> None:
@@ -86,7 +87,7 @@ def through_interfaces(method: str, folder: Path) -> dict:
             main, ["train", *settings, "trainer.progress=false", f"output_dir={folder / method}"]
         )
     model = fitted.model_.train()
-    rows = model.batch(Rows.from_arrays(x, y, **roles))
+    rows = model.scale(model.batch(Rows.from_arrays(x, y, **roles)))
     batches = Batches(rows | {"member_weight": rows["x"].new_ones(len(x), 1)}, BATCH)
     _, trainer = timed(lambda: train(RegressionModule(model.backbone, model.loss), batches, max_steps=STEPS))
     _, bare = timed(plain_loop, model, batches)

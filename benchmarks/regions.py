@@ -24,8 +24,7 @@ from sklearn.preprocessing import QuantileTransformer
 
 from benchmarks.peers import COVERAGE, Array, Ellipsoid, MapieBox, Ours, installed, skip, warm_up
 from benchmarks.timing import timed
-from torchregress._utils.registry import registered
-from torchregress.data.synthetic import SyntheticData
+from torchregress.cli.sources import design
 from torchregress.methods.config import compose
 
 DESIGNS = ("gaussian", "nongaussian", "bimodal", "varying")
@@ -43,11 +42,11 @@ class Problem(NamedTuple):
 
 
 def designed(name: str, seed: int) -> Problem:
-    config, rng = compose({"dataset": f"synthetic_mv_{name}"})["dataset"], np.random.default_rng(seed)
-    design = registered(SyntheticData)[config["design"]]()
-    draws = (design.draw(n, rng) for n in (config["n_fit"], TESTED))
+    config, rng = compose({"dataset": f"synthetic_mv_{name}"}).dataset, np.random.default_rng(seed)
+    source = design(config)
+    draws = (source.draw(n, rng) for n in (config["n_fit"], TESTED))
     fitted, tested = ((rows.features.to_numpy(), rows.y) for rows in draws)
-    least = design.smallest_log_volume(tested[0], COVERAGE)
+    least = source.smallest_log_volume(tested[0], COVERAGE)
     return Problem(name, fitted, tested, lambda log_volume: np.exp((log_volume - least).mean()))
 
 
