@@ -1,6 +1,7 @@
 """Suites of the user's own, through the command line."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 
@@ -36,10 +37,15 @@ class Line(SyntheticData):
 
 
 class Images(LightningDataModule):
+    def __init__(self, gap=0):
+        super().__init__()
+        self.gap = gap
+
     def train_dataloader(self):
         generator = torch.Generator().manual_seed(0)
         x = torch.randn(2000, 2, 2, generator=generator)
-        return DataLoader(TensorDataset(x, x.sum((1, 2)) + 2 * torch.randn(2000, generator=generator)), 100)
+        noise, side = torch.randn(2, 2000, generator=generator)
+        return DataLoader(TensorDataset(x, x.sum((1, 2)) + 2 * (noise + self.gap * side.sign())), 100)
 
 
 class Noises(Suite):
@@ -135,6 +141,16 @@ def test_a_class_has_its_own_jobs_keys_and_columns_and_is_compared_without_its_c
     del sys.modules["suite_project"]
     compare(["out"], "table.csv")
     assert pd.read_csv("table.csv").columns.tolist() == ["noise", "runs", "rmse_mean", "rmse_sem"]
+
+
+def test_the_command_that_a_report_suggests_trains_the_same_backbone(capsys):
+    own = ["--config-dir", "conf", "dataset=images", "backbone=flat", "trainer.max_epochs=0"]
+    train([*own, "method=huber", "+dataset.gap=5", "output_dir=first"])
+    (words,) = (shlex.split(line) for line in capsys.readouterr().out.splitlines() if line.startswith("Try"))
+    train([*words[3:], "output_dir=second"])
+    first, second = (json.loads(Path(name, "metrics.json").read_text()) for name in ("first", "second"))
+    assert "modes" in first["problems"] and second["log_volume"] < first["log_volume"] - 0.1
+    assert "learned features" in Path("second/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

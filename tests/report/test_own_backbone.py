@@ -56,7 +56,8 @@ def test_a_batch_of_learned_features_is_counted_and_sliced(tmp_path):
     assert figures["n_test"] == 800
     assert figures["coverage"] == pytest.approx(model.region(test).contains(test["y"]).double().mean())
     assert figures["rmse"] == pytest.approx((0.8 + 0.2 * 25) ** 0.5, rel=0.15)
-    assert findings["slices"].verdict is Verdict.FAIL and "learned feature 1 >" in findings["slices"].text
+    assert findings["slices"].verdict is Verdict.FAIL
+    assert "learned feature 1, part 5 of 5" in findings["slices"].text
     assert findings["ood"].verdict is Verdict.SKIPPED and "no columns to move" in findings["ood"].text
     assert "a linear fit to its learned features" in findings["scores"].text
 

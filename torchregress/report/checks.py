@@ -130,18 +130,15 @@ def slices(evidence: Evidence) -> list[Slice]:
         parts = metrics.coverage_by_group(covered, torch.tensor([codes[label] for label in evidence.groups]))
         found += _named([f"group {label}" for label in codes], parts)
     if len((parts := metrics.coverage_by_size(covered, evidence.log_volume)).labels) > 1:
-        found += _named(
-            [f"region size, part {i + 1} of {len(parts.rows)}" for i in range(len(parts.rows))], parts
-        )
+        found += _numbered("region size", parts)
     for name, column in zip(evidence.features, evidence.x.T, strict=True):
         if len(values := column.unique()) == 2:
             flag = values.tolist() == [0, 1]
             names = [f"not {name}", name] if flag else [f"{name} = {number(value)}" for value in values]
             found += _named(names, metrics.coverage_by_group(covered, column))
         elif len((parts := metrics.coverage_by_size(covered, column)).labels) > 1:
-            ends = [number(end) for end in parts.labels[:-1]]
-            middle = [f"{low} < {name} ≤ {high}" for low, high in pairwise(ends)]
-            found += _named([f"{name} ≤ {ends[0]}", *middle, f"{name} > {ends[-1]}"], parts)
+            # A learned feature has no units in which its values would mean anything.
+            found += _numbered(name, parts) if evidence.learned else _bounded(name, parts)
     if (slab := metrics.worst_slab_coverage(covered, evidence.x)).rows:
         features = "learned features" if evidence.learned else "the features"
         found.append((f"worst slab of {features}", slab.hits, slab.rows))
@@ -149,6 +146,16 @@ def slices(evidence: Evidence) -> list[Slice]:
     rate = min(evidence.coverage, covered.double().mean().item())
     tested = [Slice(name, hits, rows, too_few(hits, rows, rate).item()) for name, hits, rows in found]
     return sorted(tested, key=lambda each: each.p_value)
+
+
+def _numbered(name: str, parts: Slices) -> list[tuple[str, int, int]]:
+    return _named([f"{name}, part {i + 1} of {len(parts.rows)}" for i in range(len(parts.rows))], parts)
+
+
+def _bounded(name: str, parts: Slices) -> list[tuple[str, int, int]]:
+    ends = [number(end) for end in parts.labels[:-1]]
+    middle = [f"{low} < {name} ≤ {high}" for low, high in pairwise(ends)]
+    return _named([f"{name} ≤ {ends[0]}", *middle, f"{name} > {ends[-1]}"], parts)
 
 
 def _named(names: list[str], parts: Slices) -> list[tuple[str, int, int]]:

@@ -237,7 +237,8 @@ def _usable(model: Model, rows: Batch) -> list[str]:
 
 
 def _ends(rows: Batch) -> tuple[Tensor, Tensor]:
-    return rows.get("lower", rows["y"]).double(), rows.get("upper", rows["y"]).double()
+    lower, upper = (rows[end if end in rows else "y"].double() for end in ("lower", "upper"))
+    return lower, upper
 
 
 def _region(model: Model, rows: Batch) -> Region:

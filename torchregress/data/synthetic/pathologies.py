@@ -112,7 +112,7 @@ class ExcessZeros(Counts):
 
 @register
 class Claims(Counts):
-    """A Poisson number of exponential amounts: Tweedie's law with p = 1.5 and φ = 4."""
+    """A Poisson number of exponential amounts: a Tweedie distribution with p = 1.5 and φ = 4."""
 
     def outcome(self, mean: np.ndarray, rng: Generator) -> np.ndarray:
         return rng.gamma(rng.poisson(np.sqrt(mean) / 2), 2 * np.sqrt(mean))
