@@ -12,7 +12,13 @@ from torchregress._utils.errors import InputError, unknown
 from torchregress.distributions.priors import Prior
 from torchregress.inference import files
 from torchregress.inference.files import Fitted, Priors
-from torchregress.inference.likelihoods import Success, density_likelihood, ratio_likelihood, with_failures
+from torchregress.inference.likelihoods import (
+    Success,
+    density_likelihood,
+    nearest_possible,
+    ratio_likelihood,
+    with_failures,
+)
 from torchregress.inference.posterior import DirectPosterior, Posterior
 from torchregress.inference.summaries import Resemblance, Summaries, as_numbers
 from torchregress.model import Model
@@ -210,6 +216,6 @@ class PosteriorEstimator:
             far |= fitted.resemblance.outside(observed.reshape(n * m, -1))
         if fitted.method != "nle":
             far |= fitted.inputs.far_outside(x).flatten()
-        elif fitted.model.masses is not None:
-            far |= ~fitted.model.masses.possible(x).all(-1).flatten()
+        else:
+            far |= (nearest_possible(fitted.model, x) != x).any(-1).flatten()
         return far.view(n, m).double().mean(1) > MOST_FAR

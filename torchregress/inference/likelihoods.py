@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from torchregress._utils.batches import chunks
 from torchregress.distributions.point_masses import at
@@ -45,7 +46,18 @@ def density_likelihood(model: Model, inputs: InputScaler, x: Tensor) -> LogLikel
 
 
 def nearest_possible(model: Model, x: Tensor) -> Tensor:
-    """Observations (..., p), with each entry that the point masses rule out moved to the nearest of them."""
+    """Observations (..., p), with each entry that no parameter could give moved to the nearest that one can.
+
+    A declared range, the support of a family such as the Poisson, and point masses each rule values out.
+    """
+    x, support = x.clamp(*model.method.constraint.range(x.shape[-1])), model.loss.support
+    if support.is_discrete:
+        x = x.round()
+    if support is constraints.positive:
+        # Any smaller value would reach the network's float32 as zero, which has no density.
+        x = x.clamp(min=torch.finfo(torch.float32).tiny * model.scaler.spread)
+    elif hasattr(support, "lower_bound"):
+        x = x.clamp(min=support.lower_bound)
     if model.masses is None:
         return x
     values = model.masses.latent.values

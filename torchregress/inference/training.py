@@ -17,7 +17,7 @@ from torchregress.distributions.priors import Prior
 from torchregress.inference.summaries import InputScaler, Summaries, continuous_columns
 from torchregress.methods.building import build_method
 from torchregress.methods.config import Config, Spec, TrainerConfig, compose, compose_spec
-from torchregress.methods.fitting import Fit, fit_method, reproducible, split_settings
+from torchregress.methods.fitting import Fit, budget, fit_method, reproducible, split_settings
 from torchregress.methods.training import Stages
 from torchregress.model import Method, Part
 from torchregress.model.storage import saved_options
@@ -71,6 +71,8 @@ TRIAL_WIDTH, TRIAL_SPEEDUP = 64, 6
 HEAD_WIDTH = 64
 """Of the hidden layer between an embedding and the flow that trains it."""
 
+EMBEDDING_RATE = 0.005
+
 MOST_OUTCOMES = 1.1
 """Equal simulations are copies if each distinct θ has, on average, fewer outcomes than this."""
 
@@ -79,7 +81,7 @@ def with_defaults(options: Spec, ties: bool = False) -> Spec:
     """The options, after those defaults for simulations that the chosen method and backbone take."""
     spec = compose_spec({key: options[key] for key in options.keys() & {"method", "backbone", "config_dir"}})
     # A method with a family of its own, such as the Gaussian, stays what was asked for.
-    defaults = DEFAULTS | (FOR_TIES if ties and "point_masses" in spec["method"] else {})
+    defaults = DEFAULTS | (FOR_TIES if ties and spec["method"]["point_masses"] else {})
     known = {*spec, *(f"{group}.{key}" for group in ("method", "backbone", "trainer") for key in spec[group])}
     return {key: value for key, value in defaults.items() if key in known and key not in options} | options
 
@@ -211,7 +213,8 @@ class Recipe:
         later = replace(method, calibrate=compose(with_defaults(self.options)).calibrate)
         split = self._split(later, config.trainer)
         data = TensorSplits({"x": summaries.scaled(x), "y": z}, split, _names(z), config.seed)
-        return fit_method(method, data, Stages(config.trainer, config.seed)).model.embedding.networks[0][0]
+        stages = Stages(_embedding_settings(config.trainer, split), config.seed)
+        return fit_method(method, data, stages).model.embedding.networks[0][0]
 
     def _choose_density(self, x: Tensor, y: Tensor, options: Spec) -> Spec:
         """Try each candidate briefly, until one gains too little on the last."""
@@ -245,6 +248,21 @@ class Recipe:
     def _general(self) -> Spec:
         """The options that do not depend on the method."""
         return {key: value for key, value in self.options.items() if key.partition(".")[0] in _GENERAL}
+
+
+def _embedding_settings(settings: TrainerConfig, split: Split) -> TrainerConfig:
+    """Fewer, larger and bolder steps than a backbone's usual ones, since each pays for a pass of the flow."""
+    plan = budget(len(split.train))
+    batch_size, epochs, rate = (
+        settings.batch_size or plan.batch_size,
+        settings.max_epochs,
+        settings.learning_rate,
+    )
+    if epochs is None:
+        epochs = math.ceil(plan.steps / math.ceil((split.fold != 0).sum() / batch_size))
+    if rate is None and settings.optimizer is None:
+        rate = EMBEDDING_RATE
+    return replace(settings, batch_size=batch_size, max_epochs=epochs, learning_rate=rate)
 
 
 def _originals(theta: Tensor, x: Tensor) -> np.ndarray:
