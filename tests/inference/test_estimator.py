@@ -2,6 +2,7 @@ import math
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,12 +88,14 @@ def test_a_saved_estimator_gives_the_same_posterior(method, tmp_path):
 
 def test_loading_and_drawing_need_no_lightning(tmp_path):
     fitted("npe").save(path := tmp_path / "posterior.pt")
+    old = Path(__file__).parents[1] / "fixtures" / "posterior_v1_nle.pt"
     program = (
         "import sys; from torchregress.inference import PosteriorEstimator; "
         "PosteriorEstimator.load(sys.argv[1]).posterior([[0.0, 0.0]]).sample((5,)); "
-        "assert not {'lightning', 'sklearn', 'matplotlib'} & set(sys.modules)"
+        "PosteriorEstimator.load(sys.argv[2]).posterior([[0.0, 0.0, 1.0, 1.0, 1.0]], 64).sample((5,)); "
+        "assert not {'lightning', 'hydra', 'omegaconf', 'sklearn', 'matplotlib'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", program, path], check=True)
+    subprocess.run([sys.executable, "-c", program, path, old], check=True)
 
 
 def test_likelihoods_work_in_six_dimensions():
@@ -163,6 +166,14 @@ def test_an_embedding_is_trained_and_saved(method, tmp_path):
         PosteriorEstimator.load(path, embedding=nn.Linear(30, 2))
 
 
+@pytest.mark.parametrize("embedding", [nn.Flatten(), nn.Linear(1, 1).requires_grad_(False)])
+def test_an_embedding_with_nothing_to_train_is_used_as_it_is(embedding):
+    theta = torch.randn(2000, 1)
+    estimator = PosteriorEstimator(Normal(0.0, 1.0), embedding=embedding, options=UNTRAINED)
+    posterior = estimator.fit(theta, theta + torch.randn(2000, 1)).posterior([[2.0]])
+    assert (posterior.mean.item(), posterior.variance.item()) == pytest.approx((1, 0.5), abs=0.1)
+
+
 class Logistic(Distribution):
     support = constraints.real
 
@@ -210,7 +221,7 @@ def test_bad_observations_are_refused_before_sampling(observed, message):
         fitted("npe").posterior(observed)
 
 
-def test_bad_use_names_its_cure(tmp_path):
+def test_bad_use_names_its_remedy(tmp_path):
     with pytest.raises(InputError, match="Did you mean 'npe'"):
         PosteriorEstimator(PRIOR, "snpe")
     with pytest.raises(InputError, match="not fitted"):

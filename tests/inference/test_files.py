@@ -9,6 +9,7 @@ from torch.distributions import LogNormal, Normal, Uniform
 
 from torchregress._utils.errors import InputError
 from torchregress.inference import PosteriorEstimator
+from torchregress.model.storage import load_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 UNTRAINED = {"trainer.max_epochs": 0, "method.members": 1}
@@ -22,6 +23,7 @@ def test_a_posterior_of_format_1_answers_as_it_did(name, tmp_path):
     }
     PosteriorEstimator.load(path, embedding=embedding).save(again := tmp_path / "again.pt")
     for file in (path, again):
+        assert load_model(file).metadata["posterior"]
         posterior = PosteriorEstimator.load(file, embedding=embedding).posterior(expected["x"])
         found = posterior.log_likelihood(expected["theta"]).float()
         torch.testing.assert_close(found, expected["log_likelihood"], atol=1e-3, rtol=1e-4)
@@ -55,6 +57,9 @@ DAMAGE = {
     "another size": lambda own: own.update(prior=normal(torch.zeros(3), 1.0)),
     "bad scale": lambda own: own.update(prior=normal(torch.zeros(2), -1.0)),
     "resemblance": lambda own: own["resemblance"].update(landmarks=torch.zeros(1, 2).expand(HUGE, 2)),
+    "no inputs": lambda own: own.pop("inputs"),
+    "inputs": lambda own: own["inputs"].update(used=torch.tensor(True).expand(HUGE)),
+    "whitener": lambda own: own["inputs"].update(whitener=torch.eye(3)),
     "limits": lambda own: own["resemblance"].update(limits=torch.zeros(3)),
 }
 

@@ -70,6 +70,25 @@ def test_nle_reads_an_entry_that_no_simulation_could_have_as_the_nearest_one():
     assert values.isfinite().all() and values.tolist() == pytest.approx(3 * [values[0].item()])
 
 
+@pytest.mark.parametrize(
+    ("options", "simulate", "impossible", "nearest"),
+    [
+        ({"method": "poisson"}, torch.poisson, [-1.0, 0.2, 2.4], [0.0, 0.0, 2.0]),
+        ({"method": "gamma"}, lambda mean: mean * (0.5 + torch.rand(500)), [-0.1, 0.0, 5e-324], 3 * [0.0]),
+        ({"method": "tweedie"}, lambda mean: torch.poisson(mean) * torch.rand(500), [-0.1], [0.0]),
+        ({"method.K": 1, "constraint": "non_negative"}, lambda mean: mean * torch.rand(500), [-0.1], [0.0]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*far outside")
+def test_nle_reads_an_entry_outside_its_support_as_the_nearest_inside(options, simulate, impossible, nearest):
+    theta = BOX.sample((500,))
+    fitted = PosteriorEstimator(BOX, "nle", options=BRIEF | options).fit(theta, simulate(theta.exp()))
+    assert fitted.far_outside([*impossible, 1.0]).tolist() == len(impossible) * [True] + [False]
+    posterior, at = fitted.posterior(impossible, particles=64), torch.tensor([0.3])
+    torch.testing.assert_close(posterior.log_likelihood(at), fitted.posterior(nearest).log_likelihood(at))
+    assert posterior.log_prob(posterior.sample((20,))).isfinite().all()
+
+
 def waves(theta):
     return torch.sin(torch.arange(100) / 8 + 2 * theta[:, None]) + 0.3 * torch.randn(len(theta), 100)
 

@@ -2,6 +2,7 @@
 
 import math
 
+import pandas as pd
 import pytest
 import scipy.stats
 import torch
@@ -11,7 +12,8 @@ from torch.distributions import Normal, Poisson
 from torchregress._utils.errors import InputError
 from torchregress.inference import PosteriorEstimator
 from torchregress.inference.likelihoods import Success
-from torchregress.inference.training import has_ties
+from torchregress.inference.training import Recipe, has_ties
+from torchregress.losses import GaussianNLLLoss
 
 PRIOR = Normal(0.0, 1.0)
 UNTRAINED = {"trainer.max_epochs": 0, "method.members": 1}
@@ -102,6 +104,10 @@ def test_a_simulators_round_number_is_data_and_no_code_for_a_missing_value(metho
     assert estimator.facts_["n_simulations"] == 300 and not estimator.far_outside([-999.0])
 
 
+class Unregistered(GaussianNLLLoss):
+    pass
+
+
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
@@ -119,6 +125,9 @@ def test_a_simulators_round_number_is_data_and_no_code_for_a_missing_value(metho
         ("npe", {"trainer.max_epoch": 1}, "Did you mean"),
         ("npe", {"trainer.folds": 3}, "embedding"),
         ("npe", {"seed": 1}, "random_state"),
+        ("npe", {"trainer.limit_val_batches": 1}, "cannot be set"),
+        ("npe", {"backbone": {"_target_": "torch.nn.Identity"}}, "as embedding="),
+        ("npe", {"method": {"loss": {"_target_": Unregistered}}}, "torchregress.register"),
     ],
 )
 def test_an_option_that_would_be_ignored_is_refused(method, options, message):
@@ -132,3 +141,60 @@ def test_a_linear_backbone_is_used():
     estimator = PosteriorEstimator(PRIOR, options={"backbone": "linear", "method": "gaussian"})
     posterior = estimator.fit(theta, theta + torch.randn(2000)).posterior([2.0])
     assert (posterior.mean.item(), posterior.variance.item()) == pytest.approx((1, 0.5), abs=0.08)
+
+
+def test_nle_keeps_the_family_that_was_asked_for_on_counts():
+    theta, grid = torch.randn(3000), torch.linspace(-1, 1, 5)
+    estimator = PosteriorEstimator(PRIOR, "nle", options=UNTRAINED | {"method": "poisson"})
+    found = (
+        estimator.fit(theta, torch.poisson(theta.exp())).posterior([2.0]).log_likelihood(grid.view(-1, 1, 1))
+    )
+    torch.testing.assert_close(
+        found[:, 0].float(), Poisson(grid.exp()).log_prob(torch.tensor(2.0)), atol=0.1, rtol=0
+    )
+
+
+def test_copies_of_a_simulation_stay_together_but_outcomes_that_recur_do_not():
+    theta = torch.randn(100, 1).double().repeat(2, 1)
+    copied = Recipe.of(theta, theta.sin(), UNTRAINED | {"method.K": 1}, embedded=False)
+    fold = copied.fit(theta.sin(), theta).data.split.fold
+    assert (fold[:100] == fold[100:]).all() and (fold == 0).sum() == 20
+    design = torch.linspace(-1, 1, 40).double().repeat(20)[:, None]
+    recurring = Recipe.of(design, torch.bernoulli(design.sigmoid()), {}, embedded=False)
+    assert recurring.originals.tolist() == list(range(800))
+
+
+@pytest.mark.parametrize("method", ["npe", "nle", "nre"])
+def test_no_simulation_enters_a_table(method, monkeypatch):
+    cells, make = [], pd.DataFrame.__init__
+
+    def counted(table, *args, **kwargs):
+        make(table, *args, **kwargs)
+        cells.append(table.size)
+
+    monkeypatch.setattr(pd.DataFrame, "__init__", counted)
+    theta, options = torch.randn(200), UNTRAINED | ({} if method == "nre" else {"method.K": 1})
+    estimator = PosteriorEstimator(PRIOR, method, embedding=nn.Linear(2, 2), options=options)
+    estimator.fit(theta, theta[:, None] + torch.randn(200, 2))
+    assert not any(cells)
+    cells.clear()
+    estimator.posterior([[0.0, 0.0]], particles=64).sample((10,))
+    assert not cells
+
+
+@pytest.mark.parametrize("options", [{}, {"calibration": "pit"}])
+def test_an_embedding_trains_on_no_row_that_later_validates_or_calibrates(options, monkeypatch):
+    trained, fits, fit = set(), [], Recipe.fit
+
+    class Recording(nn.Linear):
+        def forward(self, x):
+            if self.training:
+                trained.update(x[:, 0].tolist())
+            return super().forward(x)
+
+    monkeypatch.setattr(Recipe, "fit", lambda *args: fits.append(fit(*args)) or fits[-1])
+    theta, options = torch.randn(300), options | {"trainer.max_epochs": 1, "method.K": 1}
+    x = (theta[:, None] + torch.randn(300, 1)).double()
+    PosteriorEstimator(PRIOR, embedding=Recording(1, 1), options=options).fit(theta, x)
+    split = fits[0].data.split
+    assert trained == set(((x - x.mean()) / x.std()).float()[split.train[split.fold < 0], 0].tolist())

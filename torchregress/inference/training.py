@@ -7,10 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import is_registered
+from torchregress.data import Batches
 from torchregress.data.splits import TensorSplits
 from torchregress.distributions.point_masses import MIN_ROWS, SPIKE
 from torchregress.distributions.priors import Prior
@@ -79,7 +81,8 @@ MOST_OUTCOMES = 1.1
 
 def with_defaults(options: Spec, ties: bool = False) -> Spec:
     """The options, after those defaults for simulations that the chosen method and backbone take."""
-    spec = compose_spec({key: options[key] for key in options.keys() & {"method", "backbone", "config_dir"}})
+    # Hydra composes each choice of groups only once, so this is the choice that the fit will make.
+    spec = compose_spec({key: value for key, value in (DEFAULTS | options).items() if "." not in key})
     # A method with a family of its own, such as the Gaussian, stays what was asked for.
     defaults = DEFAULTS | (FOR_TIES if ties and spec["method"]["point_masses"] else {})
     known = {*spec, *(f"{group}.{key}" for group in ("method", "backbone", "trainer") for key in spec[group])}
@@ -252,14 +255,11 @@ class Recipe:
 
 def _embedding_settings(settings: TrainerConfig, split: Split) -> TrainerConfig:
     """Fewer, larger and bolder steps than a backbone's usual ones, since each pays for a pass of the flow."""
-    plan = budget(len(split.train))
-    batch_size, epochs, rate = (
-        settings.batch_size or plan.batch_size,
-        settings.max_epochs,
-        settings.learning_rate,
-    )
+    plan, epochs, rate = budget(len(split.train)), settings.max_epochs, settings.learning_rate
+    batch_size = settings.batch_size or plan.batch_size
     if epochs is None:
-        epochs = math.ceil(plan.steps / math.ceil((split.fold != 0).sum() / batch_size))
+        rows = {"x": torch.from_numpy(split.train[split.fold != 0])}
+        epochs = math.ceil(plan.steps / len(Batches(rows, batch_size)))
     if rate is None and settings.optimizer is None:
         rate = EMBEDDING_RATE
     return replace(settings, batch_size=batch_size, max_epochs=epochs, learning_rate=rate)
