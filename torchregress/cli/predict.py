@@ -389,14 +389,14 @@ def _device(name: str) -> torch.device:
 
 def _roles(model: Model, columns: dict[str, Any]) -> Roles:
     """The roles of training that still matter afterwards, changed by the command's options."""
-    dataset = model.metadata.get("dataset", {})
+    dataset: Any = model.metadata.get("dataset", {})
     kept = ["id", "weight", "exposure", "x_error", "event", "lower", "upper", "missing"]
     if model.method.by_group:
         kept.append("group")
     for role in {"exposure", "group"} & set(columns):
         if role not in kept or not dataset.get(role):
             raise InputError(f"This model makes no use of {role}. Leave out {role}=.")
-    target = dataset.get("target") if dataset.get("lower") else model.targets
+    target: Any = dataset.get("target") if dataset.get("lower") else model.targets
     roles = Roles(**{role: dataset.get(role) for role in kept} | {"target": target} | columns)
     if "target" in columns and len(roles.target) != len(model.targets):
         raise InputError(f"target needs one column for each of {model.targets}.")

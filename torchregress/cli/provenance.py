@@ -160,6 +160,7 @@ def _source(module: str) -> tuple[str, set[str]]:
 
 def _places(module: str) -> list[Path]:
     """The file or the folders of a top-level module. One that was typed at a prompt has none."""
+    places: Sequence[str | None]
     try:
         found = find_spec(module)
         places = [] if found is None else found.submodule_search_locations or [found.origin]

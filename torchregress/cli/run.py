@@ -124,7 +124,7 @@ def _fit(
     calibrating = data.held_out("calibration", lambda batch: {"y": batch["y"]})
     targets = np.empty(0) if calibrating is None else calibrating["y"].numpy()
     if not is_table(config.dataset):
-        stages.require_same_rows(zlib.crc32(np.sort(targets, axis=None)))
+        stages.require_same_rows(zlib.crc32(np.sort(targets, axis=None).tobytes()))
     shown = [*read, *data.notes]
     if not brief:
         _print([*_readings(data, is_table(config.dataset)), *shown])

@@ -20,7 +20,7 @@ def load_rows(dataset: Mapping[str, Any], seed: int) -> Rows:
     """Read the whole table, or draw from the design."""
     if not is_table(dataset):
         return design(dataset).rows(seed)
-    return read_whole(str(dataset["path"]), _roles(dataset), Layout.of(dataset))
+    return read_whole(str(dataset["path"]), _roles(dataset), Layout.of(dict(dataset)))
 
 
 def is_table(dataset: Mapping[str, Any]) -> bool:
@@ -31,7 +31,7 @@ def open_data(config: Config) -> tuple[Rows | LightningDataModule, Remainder | N
     """A run's rows or data module. Of a Parquet file too large for memory, a sample and the remainder."""
     dataset, limit = config.dataset, config.trainer.rows_in_memory
     if is_table(dataset):
-        opened = read_rows(str(dataset.get("path")), _roles(dataset), limit, config.seed, Layout.of(dataset))
+        opened = read_rows(str(dataset.get("path")), _roles(dataset), limit, config.seed, Layout.of(dict(dataset)))
         # Arrow would keep what reading took, which is several times the table.
         pa.default_memory_pool().release_unused()
         return opened
