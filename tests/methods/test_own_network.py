@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 
 import numpy as np
 import pandas as pd
@@ -330,3 +331,19 @@ def test_a_clone_of_a_loaded_model_makes_a_class_as_training_did(tmp_path):
     loaded = load(tmp_path / "model.pt", backbone=Sequences)
     assert loaded.options == options
     assert clone(loaded).fit(x, y).model_.schema.n_features == 5
+
+
+def test_augmentation_by_numpy_and_python_follows_the_seed():
+    class Jittered(TensorDataset):
+        def __getitem__(self, i):
+            x, y = super().__getitem__(i)
+            return x + np.random.rand() + random.random(), y
+
+    def first_epoch():
+        splits = loaders.LoaderSplits({"training": DataLoader(Jittered(*sequences(20)), 5)})
+        return torch.cat([batch["x"] for batch in splits.batches(None, dict, 1, int)[0]])
+
+    np.random.seed(0)
+    first = first_epoch()
+    assert np.random.rand() == np.random.RandomState(0).rand()
+    assert first.equal(first_epoch())

@@ -1,5 +1,6 @@
 """A user's own data module, whose rows stream through its loaders and need never fit in memory."""
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -282,20 +283,34 @@ def _on_cpu(value: Any) -> Any:
 
 
 def _seeded(loader: Iterable, seed: int) -> Iterator:
-    """One pass. Torch's generator, which shuffles and augments, is seeded apart from training's own draws."""
-    state = torch.Generator().manual_seed(seed).get_state()
+    """One pass. The generators that shuffle and augment are seeded apart from training's own draws."""
+    states = (
+        torch.Generator().manual_seed(seed).get_state(),
+        np.random.RandomState(seed % 2**32).get_state(),
+        random.Random(seed).getstate(),
+    )
     if isinstance(own := getattr(loader, "generator", None), torch.Generator):
         own.manual_seed(seed)
     iterator: Iterator | None = None
     while True:
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(state)
+        outer = _exchange(states)
+        try:
             iterator = iter(loader) if iterator is None else iterator
             batch = next(iterator, None)
-            state = torch.get_rng_state()
+        finally:
+            states = _exchange(outer)
         if batch is None:
             return
         yield batch
+
+
+def _exchange(states: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    """Set the global generators of torch, NumPy and Python, and return the states that they had."""
+    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.set_rng_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])
+    return before
 
 
 def _is_several(loader: Any) -> bool:

@@ -82,6 +82,7 @@ def _fit_window(model: Model, sample: Sample, stages: Stages) -> dict[str, Any]:
         nn.Identity(), window.requires_grad_(), optimizer=partial(ADAMW, lr=WINDOW_RATE)
     )
     stages("window", module, batches, epochs, [best] if validated else [])
+    window.requires_grad_(False)
     return {"window_kept": not best.weights or int(best.best_epoch) >= 0}
 
 

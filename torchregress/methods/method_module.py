@@ -288,9 +288,6 @@ class MethodModule(RegressionModule):
         return rebuild(described, state, embedding, **parts)
 
     def _adopt(self, model: Model) -> None:
-        # The window has its own stage, so no optimiser or DDP must wait for its gradients.
-        if model.window is not None:
-            model.window.requires_grad_(False)
         self.model, self.method = model.train(self.training), model.method
 
     def _predictor(self) -> Model:

@@ -46,9 +46,10 @@ class Model(Predictor):
             self.region_calibrator = CTI(alpha, per_row=True)
         else:
             if method.trains_frontier:
+                # Frozen but for its own stage, so that no other optimiser, nor DDP, waits for its gradients.
                 self.window = WindowLoss(
                     len(self.targets), cast(Any, self.loss).K, method.coverage, self.scaler
-                )
+                ).requires_grad_(False)
             self.region_calibrator = method.calibrator.build(alpha=alpha, sls_loss=self.window)
             self.region_calibrator.alpha = alpha
             self.region_calibrator.reset()
