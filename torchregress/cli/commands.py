@@ -129,11 +129,13 @@ def _run(command: str, arguments: list[str]) -> None:
     else:
         options = _parse(command, arguments)
         from torchregress.cli.predict import calibrate_file, predict_file
+        from torchregress.tables import Layout
 
         run: Callable[..., list[str]] = predict_file if command == "predict" else calibrate_file
         paths = [options.pop(name) for name in _REQUIRED]
         own = {role: _imported(options.pop(role)) for role in _OWN if role in options}
-        print(*run(*paths, own=own, **options), sep="\n")
+        layout = Layout(**{name: options.pop(name, None) for name in _READING})
+        print(*run(*paths, own=own, layout=layout, **options), sep="\n")
 
 
 def _imported(path: str) -> Any:

@@ -139,17 +139,14 @@ def predict_file(
     pieces: int | None = None,
     survival: Sequence[float] = (),
     device: str = "cpu",
-    separator: str | None = None,
-    header: Any = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
+    layout: Layout | None = None,
     own: Mapping[str, Any] | None = None,
     **columns: Any,
 ) -> list[str]:
     """Stream a file's predictions into another, and return the lines that sum them up.
 
     Args:
-        separator, header, sheet, encoding: As in `Layout`. By default as in training, where that fits.
+        layout: How to read a table. By default as in training, where that fits.
         own: The classes of the user's own backbone, loss or calibrator.
         columns: The names of the id, target, exposure and group columns, where they differ from training.
     """
@@ -158,7 +155,7 @@ def predict_file(
     pieces = _count_pieces(region, pieces)
     model = _load(model_path, device, own)
     _choose_point(model, point)
-    layout, notes, tally = Layout(separator, header, sheet, encoding), list[str](), Counter[str]()
+    layout, notes, tally = layout or Layout(), list[str](), Counter[str]()
     if model.encoder is None:
         _refuse_table_options(columns | layout.given)
         batches = _array_batches(source, model)
@@ -304,23 +301,20 @@ def calibrate_file(
     coverage: float | None = None,
     unlabelled: str | None = None,
     device: str = "cpu",
-    separator: str | None = None,
-    header: Any = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
+    layout: Layout | None = None,
     own: Mapping[str, Any] | None = None,
     **columns: Any,
 ) -> list[str]:
     """Save a copy of a model that is calibrated on a file's rows, and return the lines that say so.
 
     Args:
-        separator, header, sheet, encoding: As for `predict_file`. `unlabelled` follows them where they fit.
+        layout: As for `predict_file`. `unlabelled` follows it where it fits.
         own: The classes of the user's own backbone, loss or calibrator.
         columns: The names of the target, exposure and group columns, where they differ from training.
     """
     require_known("option", columns, ("target", "exposure", "group"))
     _refuse_overwrite(output, [source, model_path, unlabelled or source], _holds_model)
-    model, layout = _load(model_path, device, own), Layout(separator, header, sheet, encoding)
+    model, layout = _load(model_path, device, own), layout or Layout()
     if model.encoder is None:
         _refuse_table_options(columns | layout.given)
         rows, new = _calibration_arrays(source, unlabelled, model)

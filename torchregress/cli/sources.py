@@ -31,7 +31,8 @@ def open_data(config: Config) -> tuple[Rows | LightningDataModule, Remainder | N
     """A run's rows or data module. Of a Parquet file too large for memory, a sample and the remainder."""
     dataset, limit = config.dataset, config.trainer.rows_in_memory
     if is_table(dataset):
-        opened = read_rows(str(dataset.get("path")), _roles(dataset), limit, config.seed, Layout.of(dict(dataset)))
+        roles, layout = _roles(dataset), Layout.of(dict(dataset))
+        opened = read_rows(str(dataset["path"]), roles, limit, config.seed, layout)
         # Arrow would keep what reading took, which is several times the table.
         pa.default_memory_pool().release_unused()
         return opened
