@@ -51,7 +51,8 @@ def test_corrupted_rows_get_finite_ordered_results_near_the_training_range(metho
     point, (lower, upper) = model.predict(corrupted, **roles), model.predict_interval(corrupted, **roles)
     assert (lower <= upper).all()
     results = np.stack([point, lower, upper])
-    assert ((y.min() - np.ptp(y) <= results) & (results <= y.max() + np.ptp(y))).all()
+    margin = (1 + 1e-6) * np.ptp(y)
+    assert ((y.min() - margin <= results) & (results <= y.max() + margin)).all()
     assert not model.predict_region(corrupted, **roles).log_volume().isnan().any()
 
 

@@ -184,7 +184,7 @@ def test_a_loaded_model_refits_as_it_was_fitted(data, tmp_path):
     model = Regressor("mdn", 0.8, 3, options).fit(X, y)
     model.save(tmp_path / "model.pt")
     refitted = clone(load(tmp_path / "model.pt"))
-    assert refitted.get_params() == model.get_params() | {"options": options | {"dataset.missing": [-9]}}
+    assert refitted.get_params() == model.get_params()
     np.testing.assert_array_equal(refitted.fit(X, y).predict_interval(X), model.predict_interval(X))
 
 
