@@ -31,7 +31,7 @@ from torchregress.data.loaders import LoaderSplits, as_batch, has_loader
 from torchregress.data.splits import Splits
 from torchregress.methods import Fit, devices
 from torchregress.methods.building import build_method
-from torchregress.methods.config import Config, Spec, defaults
+from torchregress.methods.config import Config, Spec, compose_spec, defaults
 from torchregress.methods.fitting import fit_method, reproducible, split_data
 from torchregress.methods.setup import placed
 from torchregress.methods.training import Stages
@@ -143,10 +143,11 @@ def _print(lines: list[str]) -> None:
 
 def _metadata(spec: Spec) -> dict[str, Any]:
     """What reads new rows as these were read, and the options with which `Regressor` fits the same model."""
-    dataset, usual = spec["dataset"], defaults()
+    dataset, usual, stock = spec["dataset"], defaults(), compose_spec({})
     options = {"point": spec["point"]} if spec["point"] != usual["point"] else {}
     for group in ("method", "backbone", "constraint", "calibration"):
-        options |= _group_options(group, spec[group], usual.get(group, {}))
+        if spec[group] != stock[group]:
+            options |= _group_options(group, spec[group], usual.get(group, {}))
     # An estimator holds out no test rows unless it is told to.
     usual["trainer"]["test_fraction"] = 0
     for key, value in spec["trainer"].items():
