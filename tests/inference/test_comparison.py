@@ -7,9 +7,9 @@ import torch
 from examples import contrastive_flow_parameter_estimation as example
 from torchregress._utils.errors import InputError
 from torchregress.cli.sources import load_rows
-from torchregress.cli.suites import contrastive_compare
+from torchregress.cli.suites.contrastive import ContrastiveSuite
 from torchregress.data.synthetic import pseudo_experiments
-from torchregress.methods.config import compose
+from torchregress.methods.config import compose, compose_spec
 from torchregress.metrics import simulation_based_calibration_ranks, tarp_coverage
 from torchregress.report.posteriors import plot_posterior, plot_ranks, plot_tarp
 
@@ -18,9 +18,9 @@ SMALL = {"n_train": 256, "mu_grid_size": 11, "nuisance_grid_size": 9}
 
 def test_summaries_match_the_mixtures_moments():
     mu, nu = 1.2, -0.4
-    share, means = 0.228, torch.tensor([1.6 * mu + 0.35 * nu, 0.8 * nu])
+    proportion, means = 0.228, torch.tensor([1.6 * mu + 0.35 * nu, 0.8 * nu])
     events = torch.distributions.MixtureSameFamily(
-        torch.distributions.Categorical(torch.tensor([share, 1 - share])),
+        torch.distributions.Categorical(torch.tensor([proportion, 1 - proportion])),
         torch.distributions.Normal(means, torch.tensor([0.7, 1.11])),
     )
     theta = torch.tensor([[mu, nu]]).expand(200, 2)
@@ -32,7 +32,7 @@ def test_summaries_match_the_mixtures_moments():
 
 
 def test_the_data_set_is_seeded_and_does_not_leak_by_default():
-    dataset = compose({"dataset": "pseudo_experiments"})["dataset"]
+    dataset = compose({"dataset": "pseudo_experiments"}).dataset
     rows, leaky = load_rows(dataset, 3), load_rows(dataset | {"leaky": True}, 3)
     assert rows.targets == ["mu", "nuisance"] and len(rows) == 2000
     assert rows.features.columns[(rows.features != leaky.features).any()].tolist() == ["above_cut"]
@@ -57,7 +57,7 @@ def test_the_demo_recovers_the_parameters_and_plots_its_scan(tmp_path):
 
 def test_the_suite_names_its_methods():
     with pytest.raises(InputError, match="NeuralRatio"):
-        contrastive_compare.jobs(compose({"suite": "contrastive_compare", "suite.methods": ["Ratio"]}))
+        ContrastiveSuite.of(compose_spec({"suite": "contrastive_compare", "suite.methods": ["Ratio"]})).jobs()
 
 
 def test_plots_show_their_data_and_keep_names_as_text(tmp_path):
