@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchregress._utils.errors import InputError
 from torchregress._utils.layers import Float64Buffers
 from torchregress.distributions.priors import on_cpu
-from torchregress.tables.numeric import ENVELOPE_COLUMNS, SAMPLE_ROWS, Envelope, Scaler
+from torchregress.tables import ENVELOPE_COLUMNS, SAMPLE_ROWS, Envelope, Scaler
 
 ROWS_AT_ONCE = 1024
 ROUNDING = 1e-15

@@ -197,9 +197,10 @@ def _check_calibrator(method: Method, loss: Loss, censored: bool) -> None:
             raise InputError(
                 f"{method.calibrator.name} does not suit {method}, which {fault}. Use calibration=auto."
             )
-    if method.point_masses and loss.predicts != "distribution":
+    if method.point_masses and (loss.predicts != "distribution" or loss.support is not constraints.real):
         raise InputError(
-            f"{method} predicts no distribution, so it can have no point masses. Leave them out."
+            f"{method} predicts no distribution on the whole line, so it can have no point masses. "
+            "Leave them out, or use method=mdn."
         )
 
 

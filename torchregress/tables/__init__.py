@@ -17,6 +17,7 @@ from torchregress.tables.files import (
 )
 from torchregress.tables.layout import SETTINGS, Layout
 from torchregress.tables.missing import declared_codes
+from torchregress.tables.numeric import ENVELOPE_COLUMNS, SAMPLE_ROWS, Envelope, Scaler
 from torchregress.tables.parquet import Dataset, is_parquet
 from torchregress.tables.parsing import memory_of, parse_outcomes, respellings
 from torchregress.tables.roles import Roles, input_rows, labelled_rows
