@@ -97,10 +97,3 @@ def test_errors_of_the_target_shape_the_fit_but_not_the_predictions(train):
 def test_a_network_has_no_coefficients(train, table):
     with pytest.raises(InputError, match="backbone=linear"):
         train("mse", *table[:2]).coefficients()
-
-
-@pytest.mark.parametrize("method", ["mse", "poisson", "gamma"])
-def test_point_masses_are_refused_without_a_distribution_on_the_whole_line(method):
-    model = Regressor(method, options={"method.point_masses": True})
-    with pytest.raises(InputError, match="no point masses"):
-        model.fit(np.arange(200.0)[:, None], 1 + np.arange(200) % 5)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import constraints
 
-from torchregress import Regressor
+from torchregress import InputError, Regressor
 from torchregress._utils.configs import choices
 from torchregress.methods.building import build_method
 from torchregress.methods.config import compose
@@ -101,3 +101,10 @@ def test_a_level_with_no_deaths_does_not_live_for_ever():
         x, np.where(event, life, 2), event=event
     )
     assert 1 < torch.tensor(model.predict(x[:10])).mean() / model.predict(x[10:]).mean() < 10
+
+
+@pytest.mark.parametrize("method", ["mse", "poisson", "gamma"])
+def test_point_masses_are_refused_without_a_distribution_on_the_whole_line(method):
+    model = Regressor(method, options={"method.point_masses": True})
+    with pytest.raises(InputError, match="no point masses"):
+        model.fit(np.arange(200.0)[:, None], 1 + np.arange(200) % 5)
