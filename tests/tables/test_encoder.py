@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import skew, zscore
 
 from torchregress._utils.errors import InputError
-from torchregress.model.migrations import upgrade_tables
+from torchregress.model.migrations import _upgrade_encoder
 from torchregress.tables import Encoder
 from torchregress.tables.parsing import parse_outcomes
 from torchregress.tables.rows import as_parts
@@ -208,8 +208,7 @@ def test_format_1_reads_times_as_utc_and_remembers_no_spelling():
         for name, value in Encoder.fit(table).state().items()
         if name not in ("clocks", "durations", "spellings")
     }
-    upgrade_tables({"dataset": {}, "data": {"encoder": state}})
-    old = Encoder.from_state(state)
+    old = Encoder.from_state(_upgrade_encoder(state))
     expected = old.transform(table.assign(at=TIMES["utc"].dt.tz_localize(None), km=150))
     np.testing.assert_allclose(
         expected[:, old.names.index("at sin(day)")], np.sin(table["at"].dt.hour * np.pi / 12), atol=1e-5

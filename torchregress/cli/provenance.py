@@ -17,17 +17,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torchregress._utils.configs import PACKAGE, choices
+from torchregress._utils.configs import PACKAGE, choices, class_names, imports
 from torchregress._utils.errors import InputError, shell_word
 from torchregress._utils.registry import registered
 from torchregress.cli.settings import for_shell, key_of
-from torchregress.methods.config import Spec, compose_spec, names_class
+from torchregress.methods.config import Spec, compose_spec
 
 _HARDWARE = ("accelerator", "devices", "threads")
 _PACKAGES = ("torchregress", "torch", "lightning", "torchmetrics", "zuko", "hydra-core", "numpy", "pandas")
 _LIBRARIES = {*_PACKAGES, *sys.stdlib_module_names}
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_NAMING = ("name", "loss", "region", "law", "design", "optimizer", "scheduler", "callbacks", "profiler")
+
 """The keys whose value may be the name or the import path of a class."""
 
 
@@ -118,7 +118,8 @@ def code_digest(spec: Spec) -> str:
     That is each module or package that holds one of the parts, and those that it imports in turn, other than
     installed libraries.
     """
-    names = {name for key, value in spec.items() for name in _class_names(key, value)}
+    settings = {key: value for key, value in spec.items() if key != "provenance"}
+    names = {name for name, _ in class_names("", settings)}
     modules = {name for name in names if "." in name}
     modules |= {cls.__module__ for name, cls in registered(object).items() if name in names}
     waiting = {name.partition(".")[0] for name in modules} - _LIBRARIES
@@ -173,18 +174,6 @@ def _is_installed(module: str) -> bool:
     return all(any(map(place.is_relative_to, _INSTALLED)) for place in _places(module))
 
 
-def _class_names(key: str, value: Any) -> Iterator[str]:
-    """The registered names and import paths in a setting."""
-    if isinstance(value, dict) and key != "provenance":
-        for name, item in value.items():
-            yield from _class_names(name, item)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _class_names(key, item)
-    elif isinstance(value, str) and (key == "_target_" or key in _NAMING):
-        yield value
-
-
 def _importing(spec: Spec) -> list[str]:
     """The dotted keys of the settings that name something to import."""
     groups = {group: each for group, each in spec.items() if isinstance(each, dict) and group != "provenance"}
@@ -192,7 +181,7 @@ def _importing(spec: Spec) -> list[str]:
         f"{group}.{key}"
         for group, settings in groups.items()
         for key, value in settings.items()
-        if names_class({key: value}) or any("." in name for name in _class_names(key, value))
+        if imports(key, value)
     ]
 
 

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from torchregress._utils import configs
 from torchregress._utils.batches import Batch, size, take
+from torchregress._utils.configs import imports
 from torchregress._utils.errors import InputError
 from torchregress._utils.loaders import shard
 from torchregress.cli import folders
@@ -36,7 +37,7 @@ from torchregress.methods.fitting import fit_method, reproducible, split_data
 from torchregress.methods.setup import placed
 from torchregress.methods.training import Stages
 from torchregress.model import Model
-from torchregress.model.storage import imports, save_model, saved_options
+from torchregress.model.storage import save_model, saved_options
 from torchregress.model.table import TableModel
 from torchregress.report import report_model
 from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchregress._utils.configs import imports
 from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
 from torchregress.model.embedding import Embedding, input_facts
@@ -92,17 +93,6 @@ def saved_options(options: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in plain.items()
         if is_plain(value) and not imports(key, value) and key != "config_dir"
     }
-
-
-def imports(key: str, value: Any) -> bool:
-    """Whether an option names something to import."""
-    if isinstance(value, Mapping):
-        return any(imports(name, item) for name, item in value.items())
-    if isinstance(value, list | tuple):
-        return any(imports(key, item) for item in value)
-    naming = ("name", "loss", "region", "law", "optimizer", "scheduler", "callbacks", "profiler")
-    last = str(key).rpartition(".")[2]
-    return last == "_target_" or (last in naming and isinstance(value, str) and "." in value)
 
 
 def write_tensors(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
