@@ -11,6 +11,8 @@ PACKAGE = Path(__file__).parents[1]
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 
 _NAMING = ("name", "loss", "region", "law", "design", "optimizer", "scheduler", "callbacks", "profiler")
+"""The keys whose value may be the name or the import path of a class."""
+
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 

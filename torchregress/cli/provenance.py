@@ -28,8 +28,6 @@ _PACKAGES = ("torchregress", "torch", "lightning", "torchmetrics", "zuko", "hydr
 _LIBRARIES = {*_PACKAGES, *sys.stdlib_module_names}
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
-"""The keys whose value may be the name or the import path of a class."""
-
 
 INCIDENTAL = {
     "": ("output_dir", "resume", "objective", "provenance"),
