@@ -148,7 +148,7 @@ def test_a_fit_resumes_in_a_fresh_module(tmp_path):
         {"precision": "64-true"},
         {"callbacks": [EMAWeightAveraging(decay=0.9)]},
     ],
-    ids=str,
+    ids=["bf16-mixed", "bf16-true", "64-true", "averaged"],
 )
 def test_the_calibration_belongs_to_what_the_module_predicts(options, tmp_path):
     module = RegressionModule.from_method("gaussian", backbone=network())

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from torchregress._utils.configs import choices
 from torchregress._utils.errors import InputError
 from torchregress.calibration import UnboundedWarning
 from torchregress.cli.predict import prediction_table
-from torchregress.methods.config import choices
 from torchregress.metrics import coverage_range
 from torchregress.model.storage import load_model, save_model
 from torchregress.tables import Rows
