@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from joblib.externals.loky import get_reusable_executor
 
 from torchregress._utils.errors import InputError
 from torchregress.cli import train as entry
@@ -21,6 +22,14 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def launcher():
+    """The overrides for joblib. It keeps its processes, which would stay in this test's folder."""
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    yield ["-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    get_reusable_executor(reuse=True).shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -163,7 +163,7 @@ def test_a_sweep_does_again_what_other_code_or_configs_computed(train, capsys):
     assert table["dataset"].tolist() == ["Spectra"] * 3 and sorted(table["backbone.width"]) == [4, 16, 16]
 
 
-def test_other_processes_import_the_parts_and_start_their_loaders_workers(train, no_report):
+def test_other_processes_import_the_parts_and_start_their_loaders_workers(train, no_report, launcher):
     quick = ["+dataset.workers=1", "trainer.max_epochs=2"]
     assert train(*OWN, *quick, "trainer=ddp", "output_dir=ddp") is None
     lab, test = import_module("lab"), pd.read_csv("ddp/predictions.csv")
@@ -171,8 +171,6 @@ def test_other_processes_import_the_parts_and_start_their_loaders_workers(train,
     alone = load("ddp/model.pt", backbone=lab.Net).predict(lab.draw(400)[0][test["row"]])
     np.testing.assert_allclose(test["y_prediction"], alone, rtol=1e-5)
 
-    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
-    launcher = ["-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     assert train(*launcher, *UNTESTED, *quick, "seed=0,1", "output_dir=sweep") is None
     assert len(list(Path("sweep").glob("*/model.pt"))) == 2
 

@@ -104,9 +104,7 @@ def test_submitit_runs_a_sweep_locally(train, untested, capsys):
     assert "multirun" in printed and "method=gaussian" in printed
 
 
-def test_joblib_runs_sweeps_and_suites(train, untested):
-    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
-    launcher = ["-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+def test_joblib_runs_sweeps_and_suites(train, untested, launcher):
     assert "Not every job" in train(*launcher, "method=poisson,gaussian,huber", *untested)
     assert len(stamps("multirun")) == 2
     assert train(*launcher, *SUITE, "output_dir=spread") is None

@@ -154,7 +154,7 @@ def test_the_middle_expectile_is_the_mean_and_no_quantile(train):
         ("mse", "cti", {}, "predicts no distribution"),
         ("quantile", "ellipsoid", {}, "predicts no distribution"),
         ("huber", "cqr", {}, "predicts no quantiles"),
-        ("mdn", "sls", {}, "method=sls"),
+        ("gaussian", "sls", {}, "no mixture"),
         ("gamma", "ellipsoid", {}, "would leave"),
         ("aft", "cti", {"event": np.arange(400) % 2}, "censored rows"),
         ("aft", "auto", {"event": np.zeros(400)}, "right-censored in every training row"),
@@ -168,7 +168,7 @@ def test_the_middle_expectile_is_the_mean_and_no_quantile(train):
     ],
 )
 def test_senseless_pairs_are_refused_before_training(train, method, calibration, roles, message, monkeypatch):
-    monkeypatch.setattr("torchregress.methods.network.fit_start", pytest.fail)
+    monkeypatch.setattr("torchregress.methods.setup.fit_start", pytest.fail)
     X, y, _ = fanning(400, 0)
     with pytest.raises(InputError, match=message):
         train(method, X, np.abs(y), roles, calibration=calibration)
