@@ -196,7 +196,8 @@ def test_a_clone_of_the_loaded_model_refits_it(train, untested, table, overrides
     assert train(*CONF, *untested, "trainer.test_fraction=0.1", *overrides, "output_dir=run") is None
     model = load("run/model.pt", **{role: getattr(import_module("lab"), name) for role, name in own.items()})
     assert not names_class(model.model_.description())
-    frame = pd.read_csv(table)
+    # pandas' own parser may round the last digit otherwise.
+    frame = pd.read_csv(table, engine="pyarrow")
     X, y = frame[["u", "v"]], frame[["a", "b"]]
     np.testing.assert_array_equal(clone(model).fit(X, y).predict_interval(X), model.predict_interval(X))
 
