@@ -10,7 +10,9 @@ from torchregress._utils.errors import InputError
 def exact(alpha: float) -> Fraction:
     """The simple fraction that `alpha` stands for, so that 1 - 0.9 is a tenth."""
     if not 0 < alpha < 1:
-        raise InputError(f"alpha is the share of rows missed, so it must lie between 0 and 1, not {alpha}.")
+        raise InputError(
+            f"alpha is the proportion of rows missed, so it must lie between 0 and 1, not {alpha}."
+        )
     fraction = Fraction(float(alpha)).limit_denominator(10**7)
     return fraction if abs(fraction - alpha) < 1e-15 and 0 < fraction < 1 else Fraction(float(alpha))
 

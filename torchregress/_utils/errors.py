@@ -1,4 +1,4 @@
-"""Errors that the user can cure."""
+"""Errors that the user can remedy."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ from numbers import Real
 
 
 class InputError(ValueError):
-    """Bad data or settings. The message names the cause and the cure, so no traceback is needed."""
+    """Bad data or settings. The message names the cause and the remedy, so no traceback is needed."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

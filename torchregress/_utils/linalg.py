@@ -43,12 +43,12 @@ def _by_entries(y: Tensor, centres: Tensor, factors: Tensor) -> Tensor:
     parts = [points, centres.unsqueeze(-2), factors.unsqueeze(-2)]
     turned = len(y) > y.shape[1] or len(y) >= 128
     points, centres, factors = ((part.mT if turned else part).contiguous() for part in parts)
-    gaps, squares = (points - centres).unbind(), None
+    offsets, squares = (points - centres).unbind(), None
     for i, row in enumerate(factors):
         entries = row.unbind()
-        white = entries[0] * gaps[0]
+        white = entries[0] * offsets[0]
         for j in range(1, i + 1):
-            white.addcmul_(entries[j], gaps[j])
+            white.addcmul_(entries[j], offsets[j])
         squares = white.square() if squares is None else squares.addcmul_(white, white)
     assert squares is not None
     return (squares.mT if turned else squares).movedim(0, -1)
@@ -127,7 +127,7 @@ def log_ball_volume(d: int) -> float:
 
 @cache
 def chi2_quantile(d: int, level: float) -> float:
-    """The squared radius of the ball that holds a share `level` of a standard Gaussian.
+    """The squared radius of the ball that holds a proportion `level` of a standard Gaussian.
 
     Examples:
         >>> round(chi2_quantile(2, 0.9), 3)

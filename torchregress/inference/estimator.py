@@ -8,27 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.errors import InputError
 from torchregress.distributions.priors import Prior
 from torchregress.inference import files
+from torchregress.inference.approaches import find_approach
 from torchregress.inference.files import Fitted, Priors
-from torchregress.inference.likelihoods import (
-    Success,
-    density_likelihood,
-    nearest_possible,
-    ratio_likelihood,
-    with_failures,
-)
+from torchregress.inference.likelihoods import Success, with_failures
 from torchregress.inference.posterior import DirectPosterior, Posterior
 from torchregress.inference.summaries import Resemblance, Summaries, as_numbers
 from torchregress.model import Model
 
-METHODS: dict[str, dict[str, str]] = {
-    "npe": {},
-    "nle": {},
-    "nre": {"method": "neural_ratio"},
-    "contrastive": {"method": "contrastive_flow"},
-}
 MOST_FAR = 0.05
 """Among many observations of one parameter, this proportion may lie beyond the simulations by chance."""
 
@@ -72,14 +61,13 @@ class PosteriorEstimator:
         random_state: int | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        if method not in METHODS:
-            raise unknown("method", method, METHODS)
+        approach = find_approach(method)
         self.prior, self.method, self.embedding = prior, method, embedding
         self.random_state = random_state
         self.options = dict(options or {})
         self._fitted: Fitted | None = None
         Prior(prior)
-        if METHODS[method] and "method" in self.options:
+        if approach.method is not None and "method" in self.options:
             raise InputError(f"The option 'method' picks the density of npe or nle. Drop it for {method}.")
 
     def fit(self, theta: Any, x: Any, *, failures_dropped: bool = False) -> Self:
@@ -94,18 +82,19 @@ class PosteriorEstimator:
         # Only fitting needs Lightning, Hydra and SciPy's statistics.
         from torchregress.inference import simulations, training
 
-        if failures_dropped and self.method != "npe":
+        approach = find_approach(self.method)
+        if failures_dropped and not approach.learns_prior:
             raise InputError(
                 f"failures_dropped is for npe. {self.method} must learn where simulations fail, so give it "
                 "their parameters too, with NaN for x."
             )
-        prior, options = Prior(self.prior), self._options()
-        training.check_options(self.method, options, self.embedding is not None)
+        prior, options = Prior(self.prior), approach.options | self._options()
+        training.check_options(approach, options, self.embedding is not None)
         theta, x = as_numbers("theta", theta), as_numbers("x", x)
         theta = theta[:, None] if theta.ndim == 1 else theta
         inside, usable = simulations.screen(prior, theta, x)
         success = None
-        if self.method != "npe":
+        if not approach.learns_prior:
             simulations.warn_if_uncovered(prior, theta[inside])
             success = Success.fit(prior.encode(theta[inside]), usable[inside])
         elif not failures_dropped:
@@ -123,17 +112,15 @@ class PosteriorEstimator:
         if summaries.embedding is not None:
             summaries.embedding = recipe.train_embedding(summaries, x, prior.encode(theta))
         vectors = summaries.select(x)
-        if self.method == "npe" and prior.boxed:
+        if approach.learns_prior and prior.boxed:
             prior = recipe.choose_coordinates([prior, Prior(self.prior, stretch=True)], vectors, theta)
-        if self.method == "nle":
-            fit = recipe.fit(prior.encode(theta), vectors, training.has_ties(vectors))
-        else:
-            fit = recipe.fit(vectors, prior.encode(theta))
+        ties = approach.predicts_simulations and training.has_ties(vectors)
+        fit = recipe.fit(*approach.arrange(vectors, prior.encode(theta)), ties)
         model, inputs = fit.model, fit.data.inputs
         model.metadata = training.metadata(self.options)
         facts = {"density": model.method.name} | counts | fit.facts
         resemblance = Resemblance.fit(x.reshape(len(x), -1))
-        return self._adopt(Fitted(self.method, prior, summaries, inputs, model, resemblance, success, facts))
+        return self._adopt(Fitted(approach, prior, summaries, inputs, model, resemblance, success, facts))
 
     def posterior(self, x_observed: Any, particles: int | None = None) -> Posterior:
         """The posteriors of n observations (n, ...), or of m for each parameter, (n, m, ...).
@@ -146,9 +133,9 @@ class PosteriorEstimator:
         fitted = self._require_fit()
         observed = fitted.summaries.observations(x_observed)
         n, m = observed.shape[:2]
-        if fitted.method == "npe" and m > 1:
+        if fitted.approach.learns_prior and m > 1:
             raise InputError(
-                f"npe takes one observation of each parameter, not {m}. Use nle, nre or "
+                f"{fitted.approach.name} takes one observation of each parameter, not {m}. Use nle, nre or "
                 "contrastive, or simulate whole sets and give an embedding."
             )
         x = fitted.summaries(observed)
@@ -159,10 +146,9 @@ class PosteriorEstimator:
                 "Check their units, the prior and the simulator.",
                 stacklevel=2,
             )
-        if fitted.method == "npe":
+        if fitted.approach.learns_prior:
             return DirectPosterior(fitted.prior, fitted.model.law({"x": fitted.inputs(x[:, 0])}), particles)
-        read = density_likelihood if fitted.method == "nle" else ratio_likelihood
-        likelihood = read(fitted.model, fitted.inputs, x)
+        likelihood = fitted.approach.log_likelihood(fitted.model, fitted.inputs, x)
         if fitted.success is not None:
             likelihood = with_failures(likelihood, fitted.success, m)
         return Posterior(fitted.prior, likelihood, n, particles)
@@ -190,14 +176,16 @@ class PosteriorEstimator:
         """
         prior, fitted = files.read(path, prior, embedding)
         random_state, options = fitted.model.method.seed, fitted.model.metadata.get("options")
-        estimator = cls(prior, fitted.method, embedding=embedding, random_state=random_state, options=options)
+        estimator = cls(
+            prior, fitted.approach.name, embedding=embedding, random_state=random_state, options=options
+        )
         return estimator._adopt(fitted)
 
     def _options(self) -> dict[str, Any]:
         if self.random_state is not None and self.options.get("seed", self.random_state) != self.random_state:
             raise InputError("random_state and the option 'seed' differ. Give one of them.")
         seed = int(torch.randint(2**31, ())) if self.random_state is None else self.random_state
-        return {"seed": seed} | METHODS[self.method] | self.options
+        return {"seed": seed} | self.options
 
     def _adopt(self, fitted: Fitted) -> Self:
         self._fitted, self.model_, self.facts_ = fitted, fitted.model, fitted.facts
@@ -211,11 +199,7 @@ class PosteriorEstimator:
     def _far(self, observed: Tensor, x: Tensor) -> Tensor:
         """Judge observations (n, m, ...), and their summaries (n, m, size) as the model sees them."""
         fitted, (n, m) = self._require_fit(), x.shape[:2]
-        far = torch.zeros(n * m, dtype=torch.bool)
+        far = fitted.approach.far_outside(fitted.model, fitted.inputs, x).flatten()
         if fitted.resemblance is not None:
             far |= fitted.resemblance.outside(observed.reshape(n * m, -1))
-        if fitted.method != "nle":
-            far |= fitted.inputs.far_outside(x).flatten()
-        else:
-            far |= (nearest_possible(fitted.model, x) != x).any(-1).flatten()
         return far.view(n, m).double().mean(1) > MOST_FAR

@@ -14,6 +14,7 @@ from torch.distributions import Distribution, Transform
 
 from torchregress._utils.errors import InputError, unknown
 from torchregress.distributions.priors import Prior
+from torchregress.inference.approaches import APPROACHES, Approach
 from torchregress.inference.likelihoods import Success
 from torchregress.inference.summaries import InputScaler, Resemblance, Summaries
 from torchregress.model import Model
@@ -59,7 +60,7 @@ _REACH = 1e4
 class Fitted:
     """All that a fit learns."""
 
-    method: str
+    approach: Approach
     prior: Prior
     summaries: Summaries
     inputs: InputScaler
@@ -72,7 +73,7 @@ class Fitted:
 def write(path: str | os.PathLike[str], fitted: Fitted) -> None:
     """Write plain data and tensors, atomically."""
     own = {
-        "method": fitted.method,
+        "method": fitted.approach.name,
         "facts": fitted.facts,
         "d": fitted.prior.d,
         "stretch": fitted.prior.stretch,
@@ -101,15 +102,17 @@ def read(
         if saved["version"] < 2:
             model = upgrade_posterior(own, model)
         inputs = _read_inputs(own["inputs"], model)
-        working_d = _check_sizes(own, len(inputs.used), len(model.targets))
-        given, prior = _read_prior(path, own, given)
+        approach = APPROACHES[own["method"]]
+        size, working_d = approach.arrange(len(inputs.used), len(model.targets))
+        _check_sizes(own, size, working_d)
+        given, prior = _read_prior(path, own, given, approach)
         _require(prior.working_d == working_d)
         resemblance = own["resemblance"] and Resemblance(**own["resemblance"])
         success = own["success"] and Success(**own["success"])
         _require(not resemblance or _shapes(resemblance) == resemblance.shapes(math.prod(own["shape"])))
         _require(not success or _shapes(success) == success.shapes(working_d))
         summaries = _read_summaries(path, own, embedding)
-        fitted = Fitted(own["method"], prior, summaries, inputs, model, resemblance, success, own["facts"])
+        fitted = Fitted(approach, prior, summaries, inputs, model, resemblance, success, own["facts"])
         return given, fitted
     except InputError:
         raise
@@ -150,9 +153,8 @@ def _read_inputs(state: dict[str, Tensor], model: Model) -> InputScaler:
     return inputs
 
 
-def _check_sizes(own: dict[str, Any], n_inputs: int, n_targets: int) -> int:
-    """Hold the declared sizes to those of the network. Returns its number of working coordinates."""
-    working_d, size = (n_inputs, n_targets) if own["method"] == "nle" else (n_targets, n_inputs)
+def _check_sizes(own: dict[str, Any], size: int, working_d: int) -> None:
+    """Hold the declared sizes to the network's numbers of summaries and of working coordinates."""
     # A simplex has one parameter more than it has working coordinates.
     _require(working_d <= own["d"] <= 2 * working_d)
     check_sizes(own.get("prior", []), own["d"])
@@ -162,11 +164,10 @@ def _check_sizes(own: dict[str, Any], n_inputs: int, n_targets: int) -> int:
     _require(_stored(varies) and varies.ndim == 1 and varies.sum() == size)
     _require(all(type(length) is int for length in own["shape"]))
     _require(own["embedded"] or math.prod(own["shape"]) == len(varies))
-    return working_d
 
 
 def _read_prior(
-    path: str | os.PathLike[str], own: dict[str, Any], given: Priors | None
+    path: str | os.PathLike[str], own: dict[str, Any], given: Priors | None, approach: Approach
 ) -> tuple[Priors, Prior]:
     if given is None:
         if "prior" not in own:
@@ -176,9 +177,9 @@ def _read_prior(
     if prior.d != own["d"]:
         raise InputError(f"The prior has {prior.d} parameters, but {path} has {own['d']}.")
     if probe := own["probe"] or ("prior" in own and _probe(_rebuilt(own)[1])):
-        if own["method"] == "npe" and not _close(prior.log_prob(probe["theta"]), probe["log_prob"]):
+        if approach.learns_prior and not _close(prior.log_prob(probe["theta"]), probe["log_prob"]):
             raise InputError(
-                f"{path} was trained with another prior, which npe cannot change. Pass that one."
+                f"{path} was trained with another prior, which {approach.name} cannot change. Pass that one."
             )
         if not _close(prior.encode(probe["theta"]), probe["z"]):
             raise InputError(f"{path} was trained with a prior of another kind of support. Pass one like it.")

@@ -230,7 +230,7 @@ class Sampler:
             guide = population[todo]
             for propose in (guide.jump, guide.walk):
                 old = z[:, todo]
-                new, hastings = propose(z[:, todo], noise)
+                new, hastings = propose(old, noise)
                 new_values = halves(self._evaluate(joined(new), rows[todo]))
                 gain = (
                     beta[todo, None] * (new_values - values[:, todo])

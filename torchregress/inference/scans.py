@@ -12,9 +12,8 @@ from torch import Tensor
 
 from torchregress._utils import sampling
 from torchregress._utils.batches import chunks
-from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.errors import InputError, check_coverage, require_known
 from torchregress._utils.numerics import bisect, pattern_search
-from torchregress._utils.sampling import resample
 from torchregress.calibration.base import conformal_quantile
 from torchregress.distributions.priors import Prior, on_cpu
 
@@ -28,8 +27,7 @@ HALVINGS, ROUNDS = 8, 10
 
 def wilks_threshold(coverage: float) -> float:
     """The quantile of χ² with one degree of freedom: 1 for one sigma, 3.84 for 95%."""
-    if not 0 < coverage < 1:
-        raise InputError(f"coverage must lie strictly between 0 and 1, not {coverage!r}.")
+    check_coverage(coverage)
     return NormalDist().inv_cdf((1 + coverage) / 2) ** 2
 
 
@@ -255,7 +253,7 @@ class Scan:
     def sample(self, count: int) -> Tensor:
         """Draws of the posterior on the grid, spread evenly within their cells, (count, n, d)."""
         cells = torch.cat([self.grid.corners, self.grid.widths], -1)[:, None].expand(-1, self.n, -1)
-        corners, widths = resample(cells, self.log_weights, torch.rand(self.n, count)).chunk(2, -1)
+        corners, widths = sampling.resample(cells, self.log_weights, torch.rand(self.n, count)).chunk(2, -1)
         return corners + widths * torch.rand_like(widths)
 
     def _truth(self, theta: Tensor, parameter: int) -> Tensor:
@@ -296,8 +294,7 @@ class Scan:
 
     def _peak(self, parameter: int, nuisance: str) -> tuple[Tensor, Tensor]:
         """Where the parameter's reduced log-likelihood is highest, and its value there."""
-        if nuisance not in (known := ("profile", "marginal")):
-            raise unknown("treatment of nuisance parameters", nuisance, known)
+        require_known("treatment of nuisance parameters", [nuisance], ("profile", "marginal"))
         if parameter not in range(len(self.axes)):
             raise InputError(f"parameter must be an index from 0 to {len(self.axes) - 1}, not {parameter!r}.")
         if nuisance == "profile":

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import chunks
 from torchregress._utils.errors import InputError
 from torchregress._utils.layers import Float64Buffers
 from torchregress.distributions.priors import on_cpu
@@ -84,7 +85,7 @@ class Summaries(nn.Module):
     def vectors(self, x: Tensor) -> Tensor:
         if self.embedding is None:
             return x.reshape(len(x), -1)
-        vectors = torch.cat([self.embedding(part) for part in self.scaled(x).split(ROWS_AT_ONCE)])
+        vectors = torch.cat([self.embedding(self.scaled(x[rows])) for rows in chunks(len(x), ROWS_AT_ONCE)])
         if vectors.ndim != 2 or len(vectors) != len(x):
             raise InputError(
                 f"An embedding must map {tuple(x.shape)} to (rows, size), not {tuple(vectors.shape)}."
@@ -273,7 +274,8 @@ class Resemblance:
 
     def outside(self, x: Tensor) -> Tensor:
         """From flattened observations, (n, p), to bool (n,). A distance that overflows is outside."""
-        return ~torch.cat([self._distances(part) <= self.limits for part in x.split(ROWS_AT_ONCE)]).all(1)
+        distances = torch.cat([self._distances(x[rows]) for rows in chunks(len(x), ROWS_AT_ONCE)])
+        return ~(distances <= self.limits).all(1)
 
     def _distances(self, x: Tensor) -> Tensor:
         z = (x - self.centre) / self.spread

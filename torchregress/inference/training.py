@@ -16,6 +16,7 @@ from torchregress.data import Batches
 from torchregress.data.splits import TensorSplits
 from torchregress.distributions.point_masses import MIN_ROWS, SPIKE
 from torchregress.distributions.priors import Prior
+from torchregress.inference.approaches import Approach
 from torchregress.inference.summaries import InputScaler, Summaries, continuous_columns
 from torchregress.methods.building import build_method
 from torchregress.methods.config import Config, Spec, TrainerConfig, compose, compose_spec
@@ -89,15 +90,15 @@ def with_defaults(options: Spec, ties: bool = False) -> Spec:
     return {key: value for key, value in defaults.items() if key in known and key not in options} | options
 
 
-def check_options(method: str, options: Spec, embedded: bool) -> None:
+def check_options(approach: Approach, options: Spec, embedded: bool) -> None:
     """Refuse, before any training, an option that is unknown or that this method could not honour."""
     spec, default = compose_spec(with_defaults(options)), compose_spec(with_defaults({}))
     config = Config.parse(spec)
     used = {"seed", "method", "backbone", "trainer", "config_dir"}
     # A range would be read in the parameters' working coordinates, and their range is the prior's to set.
-    if method == "nle" or spec["constraint"]["name"] in ("none", "spectral_norm"):
+    if approach.predicts_simulations or spec["constraint"]["name"] in ("none", "spectral_norm"):
         used.add("constraint")
-    if not config.calibrate or (method in ("npe", "nle") and config.recalibration is not None):
+    if not config.calibrate or (approach.method is None and config.recalibration is not None):
         used.add("calibration")
     for key in options:
         group, _, name = key.partition(".")
@@ -105,7 +106,9 @@ def check_options(method: str, options: Spec, embedded: bool) -> None:
             continue
         value, usual = ((each[group] or {}).get(name) if name else each[group] for each in (spec, default))
         if value is not None and value != usual:
-            raise InputError(f"The option {key!r} has no use in PosteriorEstimator's {method}. Leave it out.")
+            raise InputError(
+                f"The option {key!r} has no use in PosteriorEstimator's {approach.name}. Leave it out."
+            )
     if embedded and "trainer.folds" in options and config.trainer.folds != 1:
         raise InputError(
             "With an embedding, all members validate on the rows that it held out. Leave out 'trainer.folds'."
@@ -120,7 +123,7 @@ def check_options(method: str, options: Spec, embedded: bool) -> None:
                 f"A posterior's file cannot name {part.name}. Decorate it with torchregress.register."
             )
     if built.build_loss(1, 1).predicts != "distribution":
-        raise InputError(f"{method} needs a density, and {built.name} has none. Use mdn or flow.")
+        raise InputError(f"{approach.name} needs a density, and {built.name} has none. Use mdn or flow.")
 
 
 def metadata(options: Spec) -> dict[str, Any]:
