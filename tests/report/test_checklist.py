@@ -147,3 +147,17 @@ def test_regions_should_grow_far_from_the_data(growth, verdict):
 def test_any_rows_get_readable_findings(n, scale, whole):
     y = scale * (torch.randn(n).round().abs() if whole else torch.randn(n))
     assert not any("nan" in finding.text.split() for finding in checklist(standard(y)).values())
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_calibration_by_group_is_advised_for_declared_groups_alone(faulty, declared):
+    evidence = faulty("noisy slice", n=2000, features=["group a", "group b", "group c", "group d"])
+    noisy = evidence.x[:, 2] > 0.85
+    if declared:
+        evidence.groups = noisy.tolist()
+        evidence.x[:, 2] = 0
+    else:
+        evidence.x[:, 2] = noisy
+    finding = checklist(evidence)["slices"]
+    assert finding.verdict is Verdict.FAIL
+    assert ("mondrian" in finding.text) == declared

@@ -6,20 +6,20 @@ from torchregress._utils.exports import lazy
 
 if TYPE_CHECKING:
     from torchregress.report.checks import checklist
+    from torchregress.report.comparison import plot_summary, summarise, write_suite_report
     from torchregress.report.evidence import Evidence
     from torchregress.report.findings import Finding, Verdict
-    from torchregress.report.page import report_model, summarise, write_report, write_suite_report
+    from torchregress.report.page import report_model, write_report
     from torchregress.report.plots import (
         plot_modes,
         plot_out_of_distribution,
         plot_pit,
-        plot_regions,
         plot_reliability,
         plot_residuals,
         plot_slices,
         plot_spread,
-        plot_summary,
     )
+    from torchregress.report.region_plots import plot_regions
 
 __all__ = [
     "Evidence",
@@ -49,7 +49,17 @@ __getattr__ = lazy(
         "checks": ["checklist"],
         "evidence": ["Evidence"],
         "findings": ["Finding", "Verdict"],
-        "page": ["report_model", "summarise", "write_report", "write_suite_report"],
-        "plots": [name for name in __all__ if name.startswith("plot_")],
+        "page": ["report_model", "write_report"],
+        "comparison": ["plot_summary", "summarise", "write_suite_report"],
+        "region_plots": ["plot_regions"],
+        "plots": [
+            "plot_modes",
+            "plot_out_of_distribution",
+            "plot_pit",
+            "plot_reliability",
+            "plot_residuals",
+            "plot_slices",
+            "plot_spread",
+        ],
     },
 )

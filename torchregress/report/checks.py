@@ -87,7 +87,7 @@ def coverage_by_slice(evidence: Evidence) -> Finding:
     for part in parts:
         if part.p_value * len(parts) < LEVEL and part.hits / part.rows < usual - 0.05:
             text = f"Coverage is only {part.hits / part.rows:.1%} in {part.rows:,} rows: {part.name}."
-            if part.name.startswith("group ") and not evidence.by_group:
+            if part.is_group and not evidence.by_group:
                 text += " calibration.mondrian=true gives each group its own guarantee."
             return failed(text, "quantile", "mdn", "sls")
     return passed(f"None of {len(parts)} slices falls clearly short, allowing for how many were looked at.")
@@ -114,21 +114,25 @@ def out_of_distribution(evidence: Evidence) -> Finding:
 
 
 class Slice(NamedTuple):
-    """`p_value` is the chance of so few hits at the level promised, or at that of all rows if it is lower."""
+    """`p_value` is the chance of so few hits at the level promised, or at that of all rows if it is lower.
+
+    `is_group` says whether the slice is one of the rows' declared groups, which can be calibrated apart.
+    """
 
     name: str
     hits: int
     rows: int
     p_value: float
+    is_group: bool
 
 
 def slices(evidence: Evidence) -> list[Slice]:
     """Groups, fifths by region size and by each feature, and the worst slab: the least likely first."""
-    covered, found = evidence.covered, []
+    covered, groups, found = evidence.covered, [], []
     if evidence.groups is not None:
         codes = {label: code for code, label in enumerate(dict.fromkeys(evidence.groups))}
         parts = metrics.coverage_by_group(covered, torch.tensor([codes[label] for label in evidence.groups]))
-        found += _named([f"group {label}" for label in codes], parts)
+        groups = _named([f"group {label}" for label in codes], parts)
     if len((parts := metrics.coverage_by_size(covered, evidence.log_volume)).labels) > 1:
         found += _numbered("region size", parts)
     for name, column in zip(evidence.features, evidence.x.T, strict=True):
@@ -144,7 +148,11 @@ def slices(evidence: Evidence) -> list[Slice]:
         found.append((f"worst slab of {features}", slab.hits, slab.rows))
 
     rate = min(evidence.coverage, covered.double().mean().item())
-    tested = [Slice(name, hits, rows, too_few(hits, rows, rate).item()) for name, hits, rows in found]
+    tested = [
+        Slice(name, hits, rows, too_few(hits, rows, rate).item(), is_group)
+        for is_group, counted in ((True, groups), (False, found))
+        for name, hits, rows in counted
+    ]
     return sorted(tested, key=lambda each: each.p_value)
 
 
@@ -204,17 +212,16 @@ def reliability(evidence: Evidence) -> Finding:
     """Whether the model's own intervals or quantiles, before calibration, hold what they claim."""
     if (curve := reliability_curve(evidence)) is None:
         return _no_spread(evidence)
-    levels, shares = curve
+    levels, proportions = curve
     n = len(evidence.y)
-    hits, rates = (shares * n).round(), levels[:, None]
-    chance = 2 * torch.minimum(too_few(hits, n, rates), too_many(hits, n, rates)) * shares.numel()
-    differences = (shares - rates).abs()
+    hits, rates = (proportions * n).round(), levels[:, None]
+    chance = 2 * torch.minimum(too_few(hits, n, rates), too_many(hits, n, rates)) * proportions.numel()
+    differences = (proportions - rates).abs()
     real = (chance < LEVEL) & (differences > 0.2 * (rates * (1 - rates)).sqrt().clamp(min=0.2))
-    at, target = divmod(int((differences + real).argmax()), shares.shape[1])
+    at, target = divmod(int((differences + real).argmax()), proportions.shape[1])
+    held = proportions[at, target]
     claim = "intervals hold" if evidence.law is not None else "quantiles lie above"
-    text = (
-        f"its {levels[at]:.0%} {claim} {shares[at, target]:.1%} of the values of {evidence.targets[target]}"
-    )
+    text = f"its {levels[at]:.0%} {claim} {held:.1%} of the values of {evidence.targets[target]}"
     if real.any():
         return failed(f"The model's own uncertainty is off: {text}.", "mdn", "flow")
     return passed(f"The model's own uncertainty is about right. At the widest gap, {text}.")
@@ -226,8 +233,8 @@ def pit(evidence: Evidence) -> Finding:
         return skipped("It needs a method that predicts a whole distribution.")
     n, d = evidence.y.shape
     bins = min(10, n // 5)
-    counts = torch.stack([values.histc(bins, 0, 1) for values in evidence.pit.T])
-    chi2, target = largest((counts - n / bins).square().sum(1) * bins / n)
+    histograms = torch.stack([values.histc(bins, 0, 1) for values in evidence.pit.T])
+    chi2, target = largest((histograms - n / bins).square().sum(1) * bins / n)
     if special.chdtrc(bins - 1, chi2) * d < LEVEL and (chi2 - bins + 1) / n > 0.15**2:
         text = f"The histogram of {evidence.targets[target]} is not flat."
         return failed(f"{text} A bowl means too narrow, a hump too wide, and a slope biased.", "mdn", "flow")
@@ -314,51 +321,61 @@ def _varies_with(values: Tensor, evidence: Evidence) -> tuple[str, str] | None:
     tests = [
         _explained(values, equal_bins(column)) for column in torch.cat([evidence.point, evidence.x], 1).T
     ]
-    shares, chances = (torch.stack(each) for each in zip(*tests, strict=True))
-    share, at = largest(shares.where(chances * 2 * chances.numel() < LEVEL, 0))
+    proportions, chances = (torch.stack(each) for each in zip(*tests, strict=True))
+    explained, at = largest(proportions.where(chances * 2 * chances.numel() < LEVEL, 0))
     column, target = divmod(at, len(evidence.targets))
     names = [*(f"the predicted {name}" for name in evidence.targets), *evidence.features]
-    return (evidence.targets[target], names[column]) if share > 0.04 else None
+    return (evidence.targets[target], names[column]) if explained > 0.04 else None
 
 
 def _explained(values: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
-    """The share of each column's variance that lies between the bins, and the F-test's p-value."""
+    """The proportion of each column's variance that lies between the bins, and the F-test's p-value."""
     rows, values = bins.bincount(), values - values.mean(0)
     sums = values.new_zeros(len(rows), values.shape[1]).index_add(0, bins, values)
-    share = ((sums.square() / rows[:, None]).sum(0) / values.square().sum(0)).nan_to_num()
-    chance = special.betaincc((len(rows) - 1) / 2, (len(bins) - len(rows)) / 2, share.numpy())
-    return share, torch.as_tensor(chance).nan_to_num(1)
+    explained = ((sums.square() / rows[:, None]).sum(0) / values.square().sum(0)).nan_to_num()
+    chance = special.betaincc((len(rows) - 1) / 2, (len(bins) - len(rows)) / 2, explained.numpy())
+    return explained, torch.as_tensor(chance).nan_to_num(1)
 
 
-CHECKS: dict[str, tuple[str, Callable[[Evidence], Finding]]] = {
-    "coverage": ("Coverage", coverage),
-    "slices": ("Coverage by slice", coverage_by_slice),
-    "scores": ("Scores against a baseline", scores),
-    "reliability": ("Reliability", reliability),
-    "pit": ("PIT histogram", pit),
-    "residuals": ("Residuals", residuals),
-    "collapse": ("Variance collapse", variance_collapse),
-    "ood": ("Out of distribution", out_of_distribution),
-    "modes": ("Several modes", modes),
-    "tails": ("Tails and skew", tails),
-    "counts": ("Counts and zeros", counts),
-    "dependence": ("Dependence between targets", dependence),
+class Check(NamedTuple):
+    """A check of the list, with its title and the number of test rows below which it is skipped."""
+
+    title: str
+    run: Callable[[Evidence], Finding]
+    fewest_rows: int = FEWEST_ROWS
+
+
+CHECKS = {
+    "coverage": Check("Coverage", coverage, fewest_rows=0),
+    "slices": Check("Coverage by slice", coverage_by_slice),
+    "scores": Check("Scores against a baseline", scores),
+    "reliability": Check("Reliability", reliability),
+    "pit": Check("PIT histogram", pit),
+    "residuals": Check("Residuals", residuals),
+    "collapse": Check("Variance collapse", variance_collapse),
+    "ood": Check("Out of distribution", out_of_distribution),
+    "modes": Check("Several modes", modes),
+    "tails": Check("Tails and skew", tails),
+    "counts": Check("Counts and zeros", counts),
+    "dependence": Check("Dependence between targets", dependence),
 }
 
 
 def checklist(evidence: Evidence) -> dict[str, Finding]:
     """The finding of each check, under its key in `CHECKS`."""
     findings = {}
-    for key, (_, check) in CHECKS.items():
-        enough = key == "coverage" or len(evidence.y) >= FEWEST_ROWS
-        finding = check(evidence) if enough else skipped(f"It needs {FEWEST_ROWS} test rows or more.")
-        findings[key] = replace(finding, methods=_suited(key, finding.methods, evidence))
+    for key, check in CHECKS.items():
+        enough = len(evidence.y) >= check.fewest_rows
+        finding = (
+            check.run(evidence) if enough else skipped(f"It needs {check.fewest_rows} test rows or more.")
+        )
+        findings[key] = replace(finding, methods=_suited(finding.methods, evidence))
     return findings
 
 
-def _suited(key: str, methods: Sequence[str], evidence: Evidence) -> list[str]:
+def _suited(methods: Sequence[str], evidence: Evidence) -> list[str]:
     """The remedies that fit these data. A method is never its own remedy."""
-    if methods and key != "counts" and evidence.law is not None and evidence.law.discrete:
+    if not set(methods) <= set(FOR_COUNTS) and evidence.law is not None and evidence.law.discrete:
         methods = FOR_COUNTS
     if methods and evidence.has_point_masses:
         methods = FOR_POINT_MASSES

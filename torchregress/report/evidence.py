@@ -10,8 +10,9 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress._utils.errors import InputError
+from torchregress._utils.sampling import fixed_seed
 from torchregress.distributions import Law
-from torchregress.metrics.inputs import as_point, columns, quantile
+from torchregress.metrics.inputs import as_point, columns
 from torchregress.predictions import Point, Prediction, Quantiles
 from torchregress.regions.base import Region
 
@@ -155,8 +156,7 @@ class Evidence:
     def simulated(self) -> Tensor:
         """Random draws, (m, n, d). Unlike `draws`, they differ by row, so they pool smoothly."""
         assert self.law is not None
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with fixed_seed(0, accelerators=False):
             return self.law.sample((math.ceil(SIMULATED / len(self.y)),)).double()
 
     @cached_property
@@ -167,9 +167,6 @@ class Evidence:
     @cached_property
     def point(self) -> Tensor:
         """The mean, or the median where there is no mean: (n, d)."""
-        if isinstance(self.prediction, Quantiles):
-            levels = self.prediction.levels
-            return quantile(self.prediction, min(max(0.5, levels[0]), levels[-1])).double()
         if self.drawn_only:
             return self.draws.mean(0)
         point = as_point(self.prediction).double()
@@ -214,7 +211,7 @@ class Evidence:
         """Whether the distribution gives weight to single values, so that it has no plain density."""
         if self.law is None:
             return False
-        at_the_end = self.draws == torch.as_tensor(self.law.low).to(self.draws)
+        at_the_end = self.draws == self.law.ends(self.draws)[0]
         return self.law.discrete or self.has_point_masses or bool(at_the_end.double().mean() > 1e-3)
 
 

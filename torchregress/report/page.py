@@ -1,45 +1,49 @@
-"""Self-contained pages: one that says whether to trust a model, and one that compares many runs."""
+"""The self-contained page that says whether to trust a model."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
 
 from torchregress._utils.batches import Batch
-from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.files import atomic
 from torchregress.model import Model
 from torchregress.report.checks import CHECKS, checklist
 from torchregress.report.evaluation import assess
 from torchregress.report.evidence import Evidence
-from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion, with_error
+from torchregress.report.figures import embed
+from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion
 from torchregress.report.plots import (
-    embed,
     plot_modes,
     plot_out_of_distribution,
     plot_pit,
-    plot_regions,
     plot_reliability,
     plot_residuals,
     plot_slices,
     plot_spread,
-    plot_summary,
 )
+from torchregress.report.region_plots import plot_regions
 from torchregress.tables import Rows
 
-PLOTS = {
-    "slices": plot_slices,
-    "reliability": plot_reliability,
-    "pit": plot_pit,
-    "residuals": plot_residuals,
-    "collapse": plot_spread,
-    "ood": plot_out_of_distribution,
-    "modes": plot_modes,
-}
 
-Runs = Sequence[Mapping[str, Any]]
+class Plot(NamedTuple):
+    """A check's plot, and whether there is anything to draw once the check has been made."""
+
+    draw: Callable[[Evidence], Figure]
+    suits: Callable[[Evidence], bool] = lambda evidence: True
+
+
+PLOTS = {
+    "slices": Plot(plot_slices),
+    "reliability": Plot(plot_reliability),
+    "pit": Plot(plot_pit),
+    "residuals": Plot(plot_residuals, lambda evidence: not evidence.censored),
+    "collapse": Plot(plot_spread, lambda evidence: not evidence.censored and evidence.law is not None),
+    "ood": Plot(plot_out_of_distribution),
+    "modes": Plot(plot_modes),
+}
 
 _TEMPLATES = Environment(
     loader=PackageLoader("torchregress.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -102,14 +106,12 @@ def write_report(
 
 
 def _card(key: str, finding: Finding, evidence: Evidence, command: Sequence[str] | None) -> dict[str, Any]:
-    drawn = key in PLOTS and finding.verdict is not Verdict.SKIPPED
-    if key in ("collapse", "residuals"):
-        drawn &= not evidence.censored and (key == "residuals" or evidence.law is not None)
+    drawn = key in PLOTS and finding.verdict is not Verdict.SKIPPED and PLOTS[key].suits(evidence)
     return {
         "key": key,
-        "title": CHECKS[key][0],
+        "title": CHECKS[key].title,
         "finding": finding,
-        "plot": embed(PLOTS[key](evidence)) if drawn else None,
+        "plot": embed(PLOTS[key].draw(evidence)) if drawn else None,
         "command": suggestion(finding.methods[0], command, evidence.own_backbone)
         if finding.methods
         else None,
@@ -156,56 +158,6 @@ def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, st
 
 def _text(value: Any) -> str:
     return "–" if value is None else number(value) if isinstance(value, float) else str(value)
-
-
-def summarise(rows: Runs, keys: Sequence[str], columns: Sequence[str] | None = None) -> pd.DataFrame:
-    """The `mean`, `sem` and `count` of each column over rows that share their `keys`, in order of appearance.
-
-    By default the columns are all the numeric ones but `seed`. Missing values are left out.
-
-    Examples:
-        >>> summary = summarise([{"method": "a", "rmse": 1.0}, {"method": "a", "rmse": 3.0}], ["method"])
-        >>> summary.loc["a", "rmse"].tolist()
-        [2.0, 1.0, 2.0]
-    """
-    if not rows or not keys:
-        raise InputError("A comparison needs at least one row of results and one key column.")
-    frame = pd.DataFrame(rows)
-    if columns is None:
-        columns = [name for name in frame.select_dtypes(["number", "bool"]) if name not in (*keys, "seed")]
-    for name in (*keys, *columns):
-        if name not in frame:
-            raise unknown("column", name, frame.columns)
-    if not columns:
-        raise InputError("The rows hold no numeric column to compare.")
-    labels = [pd.Series([str(row.get(key, "")) for row in rows], name=key) for key in keys]
-    return frame[list(columns)].astype(float).groupby(labels, sort=False).agg(["mean", "sem", "count"])
-
-
-def write_suite_report(
-    path: str | os.PathLike[str],
-    rows: Runs,
-    keys: Sequence[str],
-    columns: Sequence[str] | None = None,
-    title: str = "Comparison",
-    notes: str = "",
-) -> None:
-    """Write one self-contained page with the table of `summarise` and its plot.
-
-    Args:
-        rows: One flat dict for each run.
-        keys: The columns that name a line of the table, such as the data set and the method.
-        columns: The figures to show, the six to plot first.
-        notes: A paragraph of plain text under the title.
-    """
-    summary = summarise(rows, keys, columns)
-    names = summary.columns.unique(0)
-    table = [[*keys, "runs", *names]]
-    for labels, (_, line) in zip(summary.index.to_frame().to_numpy(), summary.iterrows(), strict=True):
-        cells = [with_error(line[name, "mean"], line[name, "sem"]) for name in names]
-        table.append([*labels, number(line[:, "count"].max()), *cells])
-    plot = embed(plot_summary(summary))
-    write_page(path, "suite.html", title=title, notes=notes, rows=table, keys=len(keys), plot=plot)
 
 
 def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> None:
