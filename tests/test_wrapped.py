@@ -72,3 +72,11 @@ def test_a_prediction_offers_the_rest_of_torchs_interface(n):
         False,
         True,
     ]
+
+
+def test_an_end_of_the_support_keeps_all_its_digits():
+    ends = torch.tensor([[0.1], [0.7]], dtype=torch.float64)
+    distribution = as_law(torch.distributions.Uniform(*ends))
+    region = LevelSet(distribution, torch.full((1,), -torch.inf))
+    assert [end.item() for end in region.bounds()] == [0.1, 0.7]
+    assert Transformed(distribution, TargetScaler(1)).low.item() == 0.1

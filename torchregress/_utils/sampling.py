@@ -1,10 +1,20 @@
 """Weighted resampling, and fixed points that make a row's result independent of its batch and seed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
+
+
+@contextmanager
+def fixed_seed(seed: int, *, accelerators: bool = True) -> Iterator[None]:
+    """Draw from a seed, and then put the caller's random state back. Work on the CPU needs no others'."""
+    with torch.random.fork_rng(devices=range(torch.accelerator.device_count()) if accelerators else []):
+        (torch if accelerators else torch.default_generator).manual_seed(seed)
+        yield
 
 
 @lru_cache(maxsize=64)

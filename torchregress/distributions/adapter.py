@@ -107,8 +107,7 @@ class Adapted(Law):
         return self.icdf(sampling.uniform(count, self.event_shape[0])[:, None].to(self.like))
 
     def _seeded(self, count: int) -> Tensor:
-        with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
-            torch.manual_seed(0)
+        with sampling.fixed_seed(0):
             return self.sample((count,))
 
     def _cdf(self, value: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
+from torchregress._utils import sampling
 from torchregress.distributions.adapter import as_law
+from torchregress.distributions.ensemble import defines
 from torchregress.distributions.law import Law
 
 ROWS, DRAWS = 4, 4000
@@ -60,9 +62,8 @@ def check_distribution(distribution: Distribution) -> None:
 @contextmanager
 def seeded() -> Iterator[None]:
     """No gradients, and the same random numbers at every run of a check."""
-    with torch.random.fork_rng(devices=range(torch.accelerator.device_count())), torch.no_grad():
-        # Not 0, from which `Adapted` draws the points that fresh draws are compared with.
-        torch.manual_seed(1)
+    # Not 0, from which `Adapted` draws the points that fresh draws are compared with.
+    with sampling.fixed_seed(1), torch.no_grad():
         yield
 
 
@@ -98,8 +99,9 @@ def agree(first: Tensor, second: Tensor) -> bool:
 def _check_shapes(law: Law) -> None:
     n, d = *law.batch_shape, *law.event_shape
     for method, what in (("sample", "random draws"), ("log_prob", "the joint log-density")):
-        defined = getattr(type(law), method) is not getattr(Distribution, method)
-        require(defined or (method == "sample" and law.has_rsample), f"Define {method}, for {what}.")
+        require(
+            defines(law, method) or (method == "sample" and law.has_rsample), f"Define {method}, for {what}."
+        )
     require(type(law).points is not Law.points, "Define points(count), for draws that never change.")
     require_shape("sample()", law.sample(), (n, d))
     y = law.sample((2, 3))
@@ -146,7 +148,7 @@ def _check_rows(law: Law) -> None:
 
 
 def _check_support(law: Law, draws: Tensor) -> None:
-    low, high = (torch.as_tensor(end, dtype=torch.float64).to(draws) for end in (law.low, law.high))
+    low, high = law.ends(draws)
     require(
         draws.isfinite() & (low <= draws) & (draws <= high),
         f"draws must be finite and lie from low to high, but span {draws.min():.4g} to {draws.max():.4g}. "

@@ -133,7 +133,7 @@ class Whitening:
 
 
 def covariance_root(rows: Tensor, weights: Tensor | None = None, floor: float = 1e-6) -> Tensor:
-    """The Cholesky factor of the rows' covariance, each variance raised by the share `floor` of itself."""
+    """The Cholesky factor of the rows' covariance, with each variance times 1 + `floor`."""
     covariance = rows.double().T.cov(correction=0, aweights=weights).reshape(rows.shape[1], -1)
     return torch.linalg.cholesky(covariance + (floor * covariance.diag() + 1e-10).diag()).to(rows)
 

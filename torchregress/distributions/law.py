@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torchregress.distributions.scaling import TargetScaler
 
 EVALUATIONS = 2**15
-"""How many points a law is asked about at once, where its rows can be taken in blocks."""
+"""How many points a distribution is asked about at once, where its rows can be taken in blocks."""
 
 INTERVAL_POINTS = 8
 """How many points stand for one target's interval in a joint density."""
@@ -74,6 +74,13 @@ class Law(Distribution):
         if low.isfinite().any():
             return constraints.independent(constraints.greater_than_eq(low), 1)
         return constraints.real_vector
+
+    def ends(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """`low` and `high` as tensors, with the type and the device of `like`."""
+        low, high = (
+            torch.as_tensor(end, dtype=like.dtype, device=like.device) for end in (self.low, self.high)
+        )
+        return low, high
 
     @property
     def has_point_masses(self) -> bool:
@@ -330,10 +337,10 @@ def _mode(law: Law) -> Tensor:
     d, rows = points.shape[-1], torch.arange(points.shape[1], device=points.device)
     tried = points if peaks is None else torch.cat([points, peaks.to(points)])
     best = tried[law.log_prob(tried).argmax(0), rows]
-    # Differences of points follow the law's correlations, which steps along the axes do not.
+    # Differences of points follow the distribution's correlations, which steps along the axes do not.
     moves = torch.cat(
         [points[: 2 * d] - points[2 * d : 4 * d], points.std(0) * torch.eye(d).to(points)[:, None]]
     )
-    low, high = (torch.as_tensor(end).to(points) for end in (law.low, law.high))
+    low, high = law.ends(points)
     moves = torch.cat([moves, -moves]) / 4
     return pattern_search(law.log_prob, best, moves, low, high, 24 + 8 * d, whole=law.discrete)[0]

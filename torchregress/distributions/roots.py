@@ -18,7 +18,7 @@ def invert_cdf(law: "Law", level: Tensor) -> Tensor:
     """The least y whose marginal CDF reaches each level, (..., n, d)."""
     start, scale = law.guess(level)
     dtype, like = start.dtype, level.to(start.device, torch.float64)
-    low, high = (torch.as_tensor(end).to(like).expand_as(like) for end in (law.low, law.high))
+    low, high = (end.expand_as(like) for end in law.ends(like))
     start = start.double().nan_to_num(0, 0, 0).clamp(low, high)
     scale = scale.double().nan_to_num(1, 1).clamp(min=1e-30).expand_as(like)
     done = ~((like > 0) & (like < 1))
@@ -27,7 +27,7 @@ def invert_cdf(law: "Law", level: Tensor) -> Tensor:
     else:
         state = _start_secant(start, scale, low, high) | {"target": torch.special.ndtri(like)}
         if low.isfinite().any():
-            done |= low.isfinite() & (law.cdf(torch.as_tensor(law.low).to(like).nan_to_num(neginf=0)) >= like)
+            done |= low.isfinite() & (law.cdf(law.ends(like)[0].nan_to_num(neginf=0)) >= like)
     state |= {"level": like, "done": done}
     y = _search(law, state, _gallop if law.discrete else _secant, 200)
     return y.where(~done, high.where(like >= 1, low)).masked_fill(like.isnan(), math.nan).to(dtype)

@@ -20,7 +20,7 @@ _NO_POWER = 1e-12
 _ROWS_TO_BEND = 20
 
 _MARGIN = 0.02
-"""How far inside a range, as a share of its softness, lies the value that stands for a target on its end."""
+"""How far inside a range, in units of its softness, lies the value that stands for a target on its end."""
 
 
 def soft_clip(u: Tensor, low: Tensor, high: Tensor, softness: Tensor) -> Tensor:

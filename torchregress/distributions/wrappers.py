@@ -91,7 +91,7 @@ class Transformed(WrappedLaw):
         return self.scaler.decode(y)
 
     def map_end(self, end: Tensor | float) -> Tensor:
-        return self.forward(torch.as_tensor(end).to(self.scaler.centre))
+        return self.forward(torch.as_tensor(end, dtype=torch.float64).to(self.scaler.centre))
 
     def expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         return self.base.expect(lambda z: function(self.forward(z)))
@@ -128,7 +128,7 @@ class Transformed(WrappedLaw):
         log_prob = self.base.log_prob(z).double()
         if self.discrete:
             return log_prob
-        ends = torch.as_tensor(self.base.low).to(z)
+        ends = self.base.ends(z)[0]
         if self.scaler.affine and ends.isinf().all():
             return log_prob - self.scaler.spread.log().sum()
         slope = self.scaler.log_slope(z).nan_to_num(posinf=0)

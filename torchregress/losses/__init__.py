@@ -24,12 +24,12 @@ from torchregress.losses.gaussian import BetaNLLLoss, GaussianNLLLoss, Multivari
 from torchregress.losses.imbalanced import DensityWeightedLoss, FocalRLoss, LDSLoss, PropensityWeightedLoss
 from torchregress.losses.measurement_error import (
     FunctionalEIVLoss,
-    OrthogonalDistanceRegressionLoss,
     RegressionCalibrationLoss,
     StructuralEIVLoss,
 )
 from torchregress.losses.mixture import AnchoredMixtureLoss, MDNLoss, MixtureDensityLoss
 from torchregress.losses.objective import Objective
+from torchregress.losses.orthogonal_distance import OrthogonalDistanceRegressionLoss
 from torchregress.losses.point import MAELoss, MSELoss, as_loss
 from torchregress.losses.quantile import (
     ExpectileCrossoverLoss,

@@ -12,45 +12,16 @@ from torchregress._utils.errors import InputError
 from torchregress._utils.precision import constant
 from torchregress._utils.registry import register
 from torchregress.losses.base import Call
+from torchregress.losses.noise import (
+    Sigma,
+    dense,
+    noise,
+    require_errors,
+    shrunk,
+)
 from torchregress.losses.objective import Network
 from torchregress.losses.point import MSELoss, PointObjective
 from torchregress.predictions import Prediction, as_columns
-
-Sigma = Tensor | float | Sequence
-
-
-def noise(sigma: Sigma, like: Tensor, square: bool = True) -> Tensor:
-    """The noise on rows `like`, (n, p): variances (..., p, 1) if independent, or covariances (..., p, p).
-
-    A number, (p,) or (n, p) holds standard deviations, and (n, p, p) covariances. So does (p, p) if `square`.
-    """
-    sigma = torch.as_tensor(sigma, dtype=like.dtype, device=like.device)
-    n, p = like.shape
-    if sigma.shape in ((n, p, p), (1, p, p)) or (square and sigma.shape == (p, p)):
-        if not torch.allclose(sigma, sigma.mT) or not (sigma.diagonal(dim1=-2, dim2=-1) >= 0).all():
-            raise InputError("A square sigma is a covariance: it must be symmetric, with variances ≥ 0.")
-        return sigma
-    if sigma.shape not in ((), (p,), (n, p)):
-        raise InputError(
-            f"A sigma of shape {tuple(sigma.shape)} does not fit {n} rows of {p} columns. Give standard "
-            f"deviations as a number, ({p},) or ({n}, {p}), or covariances as ({n}, {p}, {p})."
-        )
-    if not sigma.min() >= 0:
-        raise InputError("Standard deviations must not be negative or NaN.")
-    return (sigma if sigma.ndim else sigma.expand(p)).square()[..., None]
-
-
-def dense(covariance: Tensor) -> Tensor:
-    """What `noise` returns, as matrices (..., p, p)."""
-    return covariance[..., 0].diag_embed() if covariance.shape[-1] == 1 else covariance
-
-
-def shrunk(W: Tensor, errors: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and covariance of a Gaussian X given W = X + U, with U's `errors` as from `noise`."""
-    errors, offsets = dense(errors).double(), W.double() - mean
-    # Written as a correction to W, so that columns without noise stay exactly as they are.
-    pull = torch.linalg.solve_ex(covariance + errors, errors).result
-    return (W - (offsets[:, None] @ pull)[:, 0]).to(W), (errors - errors @ pull).to(W)
 
 
 def extrapolation(lambdas: Sequence[float], order: int) -> tuple[list[float], list[float]]:
@@ -176,13 +147,6 @@ class SIMEX:
         X = as_columns(torch.as_tensor(X) * 1.0)
         means = [torch.stack([model(X) for model in models]).mean(0) for models in self.models_]
         return torch.stack(means, -1) @ means[0].new_tensor(self.weights)
-
-
-def require_errors(batch: Batch) -> Tensor:
-    """The standard deviations of a batch's inputs, (n, p)."""
-    if "x_error" not in batch:
-        raise InputError("This method needs the features' errors. Set dataset.x_error, or pass x_error=.")
-    return batch["x_error"]
 
 
 class SIMEXObjective(PointObjective):

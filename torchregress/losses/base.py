@@ -48,6 +48,8 @@ class Loss(Resizable):
         monotone: Whether a monotone backbone makes its predictions monotone.
         mass_at_zero: Whether its distribution gives a target of exactly 0 a probability.
         exact_gradient: Whether its gradient is that of its value. It is not if a term is detached by design.
+        contrastive: Whether it fits a distribution by comparing rows, and so is not that one's likelihood.
+        members: The size of the ensemble, if the loss holds weights for each member.
         objective_type: The `Objective` that trains it as a method.
 
     Examples:
@@ -65,6 +67,8 @@ class Loss(Resizable):
     monotone: bool = True
     mass_at_zero: bool = False
     exact_gradient: bool = True
+    contrastive: bool = False
+    members: int | None = None
     objective_type: type[Objective] = Objective
 
     def __init__(self, reduction: str = "mean") -> None:

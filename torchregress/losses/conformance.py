@@ -12,11 +12,11 @@ from torch.distributions import transform_to
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
+from torchregress.distributions.conformance import require
 from torchregress.distributions.law import Law
 from torchregress.losses.base import Call, Loss
 from torchregress.losses.objective import Network, Objective
 from torchregress.losses.point import as_loss
-from torchregress.losses.ratio import Contrast
 from torchregress.predictions import Point, Quantiles
 
 ROWS = 60
@@ -100,13 +100,8 @@ def _run(checks: Sequence[Callable[[Loss, int], None]], loss: Loss, d: int) -> l
     return failures
 
 
-def _require(condition: Tensor | bool, found: str) -> None:
-    if not condition:
-        raise AssertionError(found)
-
-
 def _require_close(found: Tensor, expected: Tensor, what: str, tolerance: float = 1e-4) -> None:
-    _require(
+    require(
         found.shape == expected.shape, f"{what}: shape {tuple(found.shape)}, not {tuple(expected.shape)}."
     )
     found, expected = found.detach().double(), expected.detach().double()
@@ -161,19 +156,17 @@ def _gradient(value: Tensor, y_pred: Tensor) -> Tensor:
 def _declarations(loss: Loss, d: int) -> None:
     """The attributes and sizes of a loss must be those that `Loss` documents, and training's steps belong to
     an `Objective`. Correct the attribute, or move the step to a subclass named by `objective_type`."""
-    _require(
-        loss.predicts in _PREDICTIONS, f"predicts is {loss.predicts!r}, not one of {list(_PREDICTIONS)}."
-    )
-    _require(
+    require(loss.predicts in _PREDICTIONS, f"predicts is {loss.predicts!r}, not one of {list(_PREDICTIONS)}.")
+    require(
         set(loss.roles) <= _ROLES, f"roles holds {set(loss.roles)}, but a batch has only {sorted(_ROLES)}."
     )
     outputs, locations = loss.n_outputs(d), loss.n_locations(d)
-    _require(
+    require(
         0 <= locations <= outputs and locations % d == 0 and outputs > 0,
         f"n_locations is {locations}. It must be a multiple of d, and at most n_outputs, which is {outputs}.",
     )
     steps = [name for name in _STEPS if inspect.isfunction(getattr(type(loss), name, None))]
-    _require(not steps, f"The loss defines {steps}, which training never calls.")
+    require(not steps, f"The loss defines {steps}, which training never calls.")
 
 
 def _shapes(loss: Loss, d: int) -> None:
@@ -185,7 +178,7 @@ def _shapes(loss: Loss, d: int) -> None:
     for n in sorted({1, d, 6}, reverse=True):
         call = _example(loss, d, n)
         values = _value(loss, call, "none")
-        _require(values.shape in (call.target.shape, (n,)), f"{n} rows gave the shape {tuple(values.shape)}.")
+        require(values.shape in (call.target.shape, (n,)), f"{n} rows gave the shape {tuple(values.shape)}.")
         alone = torch.cat([_value(loss, _rows(call, [row]), "none") for row in range(n)])
         _require_close(values, alone, "A row's value in a batch, against its value alone")
 
@@ -208,8 +201,8 @@ def _masks(loss: Loss, d: int) -> None:
     masked, dropped = _value(loss, missing, mask=mask), _value(loss, _rows(call, kept))
     _require_close(masked, dropped, "The value with masked rows, against that without them")
     _require_close(_gradient(masked, call.y_pred), _gradient(dropped, call.y_pred), "The masked gradient")
-    _require(not _value(loss, missing, "none", mask=mask)[~kept].any(), "A masked entry's value is not 0.")
-    _require(_value(loss, call, mask=torch.zeros_like(mask)) == 0, "With every row masked, it is not 0.")
+    require(not _value(loss, missing, "none", mask=mask)[~kept].any(), "A masked entry's value is not 0.")
+    require(_value(loss, call, mask=torch.zeros_like(mask)) == 0, "With every row masked, it is not 0.")
 
 
 def _weights(loss: Loss, d: int) -> None:
@@ -235,8 +228,8 @@ def _finite_gradients(loss: Loss, d: int) -> None:
     for name, outputs in cases.items():
         y_pred = outputs.detach().requires_grad_()
         value = _value(loss, Call(y_pred, call.target, call.extras))
-        _require(value.isfinite(), f"At {name} the value is {value.item()}.")
-        _require(_gradient(value, y_pred).isfinite().all(), f"At {name} the gradient is not finite.")
+        require(value.isfinite(), f"At {name} the value is {value.item()}.")
+        require(_gradient(value, y_pred).isfinite().all(), f"At {name} the gradient is not finite.")
 
 
 def _gradients(loss: Loss, d: int) -> None:
@@ -263,7 +256,7 @@ def _half_precision(loss: Loss, d: int) -> None:
         half = call.y_pred.to(dtype)
         with torch.autocast("cpu", dtype):
             found = _value(loss, Call(half, call.target, call.extras))
-        _require(found.element_size() >= 4, f"Outputs in {dtype} gave a value in {found.dtype}.")
+        require(found.element_size() >= 4, f"Outputs in {dtype} gave a value in {found.dtype}.")
         expected = _value(loss, Call(half.float(), call.target, call.extras))
         _require_close(found, expected, f"The value in {dtype}", 1e-6)
 
@@ -276,9 +269,7 @@ def _minimum(loss: Loss, d: int) -> None:
         return
     predicted = loss.prediction(call.target)
     right, *wrong = (_value(loss, Call(call.target + shift, predicted, call.extras)) for shift in (0, -1, 1))
-    _require(
-        right <= min(wrong), f"A perfect prediction costs {right:.4g}, and a wrong one {min(wrong):.4g}."
-    )
+    require(right <= min(wrong), f"A perfect prediction costs {right:.4g}, and a wrong one {min(wrong):.4g}.")
 
 
 def _linear(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
@@ -287,7 +278,7 @@ def _linear(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
 
 def _started(loss: Loss, batch: Batch, shift: float = 0.0) -> "partial[Tensor]":
     """Start the loss, and return its linear model as a network whose members differ a little."""
-    objective, members = Objective.of(loss), max(2, getattr(loss, "members", None) or 1)
+    objective, members = Objective.of(loss), max(2, loss.members or 1)
     slopes, intercepts = objective.start(objective.screen(batch))
     offsets = shift + 0.1 * torch.arange(members).view(-1, 1, 1)
     return partial(_linear, slopes=slopes.detach().clone(), intercepts=intercepts.detach() + offsets)
@@ -302,7 +293,7 @@ def _row_losses(loss: Loss, outputs: Tensor, batch: Batch) -> Tensor:
     objective, shape = Objective.of(loss), (len(outputs), len(batch["y"]))
     both = [objective.training_loss(outputs, batch), objective.validation_loss(outputs, batch)]
     for values in both:
-        _require(values.shape == shape, f"The objective gave the shape {tuple(values.shape)}, not {shape}.")
+        require(values.shape == shape, f"The objective gave the shape {tuple(values.shape)}, not {shape}.")
     return torch.stack(both)
 
 
@@ -325,8 +316,8 @@ def _start(loss: Loss, d: int) -> None:
         slopes, intercepts = objective.start(objective.screen(rows))
         found = tuple(slopes.shape), tuple(intercepts.shape)
         expected = (rows["x"].shape[1], loss.n_locations(d)), (loss.n_outputs(d),)
-        _require(found == expected, f"The shapes are {found}, not {expected}.")
-        _require(slopes.isfinite().all() and intercepts.isfinite().all(), "The start is not finite.")
+        require(found == expected, f"The shapes are {found}, not {expected}.")
+        require(slopes.isfinite().all() and intercepts.isfinite().all(), "The start is not finite.")
 
 
 def _inputs(loss: Loss, d: int) -> None:
@@ -346,8 +337,8 @@ def _inputs(loss: Loss, d: int) -> None:
         rows = batch | {"x": x}
         received.clear()
         outputs = _outputs(loss, network, rows)
-        _require(bool(received) and all(each is x for each in received), "The network got another tensor.")
-        _require(_row_losses(loss, outputs, rows).isfinite().all(), "The losses are not finite.")
+        require(bool(received) and all(each is x for each in received), "The network got another tensor.")
+        require(_row_losses(loss, outputs, rows).isfinite().all(), "The losses are not finite.")
         Objective.of(loss).finish(outputs, rows)
 
 
@@ -360,13 +351,13 @@ def _training(loss: Loss, d: int) -> None:
     optimizer = torch.optim.Adam(weights, lr=0.02)
     optimizer.add_param_group({"params": list(loss.parameters()), "lr": 0.001})
     before = _row_losses(loss, _outputs(loss, network, batch), batch)
-    _require(before.isfinite().all(), "The losses are not finite at the start.")
+    require(before.isfinite().all(), "The losses are not finite at the start.")
     for _ in range(TRAINING_STEPS):
         optimizer.zero_grad()
         objective.training_loss(objective.outputs(network, batch), batch).mean().backward()
         optimizer.step()
     first, last = before[0].mean(), _row_losses(loss, _outputs(loss, network, batch), batch)[0].mean()
-    _require(last < first, f"From a poor start, training took the loss from {first:.4g} to {last:.4g}.")
+    require(last < first, f"From a poor start, training took the loss from {first:.4g} to {last:.4g}.")
 
 
 def _finish(loss: Loss, d: int) -> None:
@@ -392,27 +383,26 @@ def _prediction(loss: Loss, d: int) -> None:
     network = _started(loss, batch)
     outputs = _outputs(loss, network, batch)
     Objective.of(loss).finish(outputs, batch)
-    _require(_predicted(loss, network, batch).isfinite().all(), "The prediction is not finite.")
+    require(_predicted(loss, network, batch).isfinite().all(), "The prediction is not finite.")
     with torch.no_grad():
         outputs, expected = outputs[:, :4], _PREDICTIONS[loss.predicts]
         pooled, members = loss.predict(outputs), loss.predict_members(outputs)
-        _require(len(members) == len(outputs), f"{len(outputs)} members made {len(members)} predictions.")
+        require(len(members) == len(outputs), f"{len(outputs)} members made {len(members)} predictions.")
         for each in (pooled, *members):
             found = f"predicts is {loss.predicts!r}, but the prediction is a {type(each).__name__}."
-            _require(isinstance(each, expected), found)
+            require(isinstance(each, expected), found)
         if loss.predicts == "region":
             point = loss.region(pooled.point()).sample(1)[0]  # type: ignore[operator]
         else:
             point = pooled.point("median")
-    _require(point.shape == (4, d), f"The prediction for 4 rows has the shape {tuple(point.shape)}.")
-    _require(point.isfinite().all(), "The prediction's median is not finite.")
+    require(point.shape == (4, d), f"The prediction for 4 rows has the shape {tuple(point.shape)}.")
+    require(point.isfinite().all(), "The prediction's median is not finite.")
 
 
 def _likelihood(loss: Loss, d: int) -> None:
     """The validation loss must be -log p(y) under the predicted distribution, up to a term in y alone. Keep
     the `pointwise` of `Likelihood`. To train on something else, let `validation_loss` be the likelihood."""
-    # A contrast between rows fits a distribution without being its likelihood.
-    if loss.predicts != "distribution" or isinstance(loss, Contrast):
+    if loss.predicts != "distribution" or loss.contrastive:
         return
     batch = _batch(loss, d)
     network = _started(loss, batch)

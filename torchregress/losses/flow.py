@@ -21,7 +21,6 @@ class NetworkLoss(Loss):
     """A loss that owns a network, of which each member has its own copy."""
 
     predicts = "distribution"
-    members: int | None
 
     def predict_members(self, outputs: Tensor) -> list[Prediction]:
         return [one_member(self, index).predict(part) for index, part in enumerate(outputs.split(1))]

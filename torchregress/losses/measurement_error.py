@@ -1,6 +1,5 @@
-"""Losses for inputs that were measured with a known error."""
+"""Likelihoods of the targets given inputs that were measured with a known error."""
 
-from math import isqrt
 from typing import Any
 
 import torch
@@ -12,66 +11,25 @@ from torchregress._utils.precision import HALF, promoted
 from torchregress._utils.registry import register
 from torchregress.distributions.ensemble import Ensemble
 from torchregress.distributions.location import Gaussian
-from torchregress.losses.attenuation import RegressionCalibration, Sigma, dense, noise, require_errors, shrunk
-from torchregress.losses.base import Call, Likelihood, positive, same_shape
+from torchregress.losses.attenuation import RegressionCalibration
+from torchregress.losses.base import Call, Likelihood, same_shape
 from torchregress.losses.gaussian import MAX_LOG_VARIANCE, joint_nll
+from torchregress.losses.noise import (
+    Sigma,
+    constrained,
+    dense,
+    deviations,
+    linearise,
+    marginals,
+    noise,
+    pack,
+    product,
+    require_errors,
+    shrunk,
+    times,
+    unpack,
+)
 from torchregress.losses.objective import Network, Objective, average, least_squares
-
-
-def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor, Tensor]:
-    """The outputs at x, (..., n, p), and the Jacobian of the first d of them, (..., n, d, p).
-
-    With `graph` the Jacobian can be differentiated in turn. No row's outputs may depend on another row.
-    """
-    tracked = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
-        x = x.clone() if x.requires_grad else x.clone().requires_grad_()
-        outputs = network(x)
-        rows = [
-            torch.autograd.grad(
-                outputs, x, pick.expand_as(outputs), retain_graph=True, create_graph=graph and tracked
-            )[0]
-            for pick in torch.eye(d, outputs.shape[-1], dtype=outputs.dtype, device=outputs.device)
-        ]
-    return outputs if tracked else outputs.detach(), torch.stack(rows, -2)
-
-
-def times(covariance: Tensor, matrix: Tensor) -> Tensor:
-    """Σ @ matrix, for a Σ that `noise` returned."""
-    return covariance * matrix if covariance.shape[-1] == 1 else covariance @ matrix
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, without the slow batched routine where a single target makes it an inner or outer product."""
-    if a.shape[-1] == 1:
-        return a * b
-    return (a * b.mT).sum(-1, keepdim=True) if a.shape[-2] == b.shape[-1] == 1 else a @ b
-
-
-def solve(matrix: Tensor, column: Tensor) -> Tensor:
-    return column / matrix if matrix.shape[-1] == 1 else torch.linalg.solve_ex(matrix, column).result
-
-
-def pack(mean: Tensor, covariance: Tensor) -> Tensor:
-    """A Gaussian's mean (..., d) and covariance (..., d, d) as one tensor, (..., d + d²)."""
-    return torch.cat([mean, covariance.flatten(-2)], -1)
-
-
-def unpack(outputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of `pack`."""
-    d = isqrt(outputs.shape[-1])
-    return outputs[..., :d], outputs[..., d:].unflatten(-1, (d, d))
-
-
-def marginals(outputs: Tensor) -> Gaussian:
-    """Each target's own distribution under a packed Gaussian."""
-    mean, covariance = unpack(outputs)
-    return Gaussian(mean, covariance.diagonal(dim1=-2, dim2=-1).log())
-
-
-def constrained(network: Network, head: Network | None) -> Network:
-    """The network followed by its head, so that a Jacobian includes both."""
-    return network if head is None else lambda x: head(network(x))
 
 
 class NoisyInputObjective(Objective):
@@ -299,104 +257,6 @@ class StructuralEIVLoss(FunctionalEIVLoss):
             cross = cross * deviations(y_noise) * deviations(x_noise).mT
         shared = product(jacobian, cross.expand_as(jacobian).mT)
         return independent - shared - shared.mT
-
-
-class OrthogonalDistanceObjective(NoisyInputObjective):
-    """Its outputs are two packed Gaussians: from the tangent at x, and from that at the true input ξ.
-
-    The first is the prediction. The second gives the distance, or repeats the first if there are no targets.
-    """
-
-    loss: "OrthogonalDistanceRegressionLoss"
-
-    def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
-        x, d, x_noise, y_noise = self.inputs(network, batch)
-        network = constrained(network, head)
-        mean, jacobian = linearise(network, x, d, graph=False)
-        at_x = pack(mean, self.loss.covariance(jacobian, x_noise, y_noise))
-        nearest = pack(*self.loss.tangent(network, x, batch["y"], x_noise, y_noise)) if "y" in batch else at_x
-        return torch.cat([at_x, nearest], -1)
-
-    def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return squared_distance(batch["y"], *unpack(outputs.chunk(2, -1)[1]))
-
-    def validation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        # A curve that zigzags passes close to every point, held out or not, so distance cannot judge it.
-        return -self.loss.distribution(outputs).log_prob(batch["y"]).sum(-1)
-
-
-@register
-class OrthogonalDistanceRegressionLoss(NoisyInputLoss):
-    """The least (x - ξ)ᵀ Σx⁻¹ (x - ξ) + (y - f(ξ))ᵀ Σy⁻¹ (y - f(ξ)) over the true input ξ.
-
-    It removes attenuation, and for a line it is York's fit. See `NoisyInputLoss` for the call and the sigmas.
-    Σy must hold all of the scatter in y: as a method without `y_error`, it is estimated from a linear fit.
-
-    Args:
-        max_iterations: How many Gauss-Newton steps find ξ. One is exact for a linear f.
-
-    Examples:
-        >>> loss = OrthogonalDistanceRegressionLoss(lambda x: x, sigma_x=1.0, sigma_y=1.0)
-        >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
-        0.5
-    """
-
-    objective_type = OrthogonalDistanceObjective
-
-    def __init__(
-        self,
-        model: Network | None = None,
-        sigma_x: Sigma | None = None,
-        sigma_y: Sigma | None = None,
-        max_iterations: int = 5,
-        jitter: float = 1e-6,
-        reduction: str = "mean",
-    ) -> None:
-        super().__init__(model, sigma_x, sigma_y, jitter, reduction)
-        self.max_iterations = int(positive("max_iterations", max_iterations))
-
-    def rows(self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
-        return squared_distance(y, *self.tangent(model, x, y, x_noise, y_noise))
-
-    def tangent(
-        self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The mean (..., n, d) and covariance (..., n, d, d) of y, if f were its tangent at the best ξ."""
-        y_covariance = self.floored(y_noise)
-
-        def linearised(shift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            value, jacobian = linearise(model, x + shift, y.shape[-1], graph=False)
-            reach = times(x_noise, jacobian.mT)
-            mean = value - product(jacobian, shift[..., None])[..., 0]
-            return mean, product(jacobian, reach) + y_covariance, reach
-
-        shift = last = torch.zeros_like(x)
-        rate = torch.ones_like(x[..., :1])
-        # At the best ξ the loss is flat in ξ, so only the final f(ξ) needs a gradient.
-        with torch.no_grad():
-            for _ in range(self.max_iterations):
-                mean, covariance, reach = linearised(shift)
-                move = product(reach, solve(covariance, (y - mean)[..., None]))[..., 0] - shift
-                # A row that turns back has overshot, as it does at a kink, and takes shorter steps.
-                rate = rate.where((move * last).sum(-1, keepdim=True) >= 0, rate / 2)
-                shift, last = shift + rate * move, move
-        return linearised(shift)[:2]
-
-    def distribution(self, outputs: Tensor) -> Gaussian:
-        return marginals(outputs.chunk(2, -1)[0])
-
-
-def squared_distance(y: Tensor, mean: Tensor, covariance: Tensor) -> Tensor:
-    """(y - μ)ᵀ Σ⁻¹ (y - μ), (...,)."""
-    error = (y - mean)[..., None]
-    return (error * solve(covariance, error)).sum((-2, -1))
-
-
-def deviations(covariance: Tensor) -> Tensor:
-    """The standard deviations, (..., p, 1), of what `noise` returned."""
-    return (
-        covariance if covariance.shape[-1] == 1 else covariance.diagonal(dim1=-2, dim2=-1)[..., None]
-    ).sqrt()
 
 
 class RegressionCalibrationObjective(NoisyInputObjective):

@@ -39,7 +39,7 @@ class QuantileObjective(PointObjective):
     loss: "QuantileLoss | MultiQuantileLoss"
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        levels = self.loss.levels if isinstance(self.loss, MultiQuantileLoss) else [self.loss.level]
+        levels = self.loss.levels
         slopes, intercepts, residuals = least_squares(batch, batch["y"])
         shifts = residuals.sort(0).values[[int(level * len(residuals)) for level in levels]]
         return slopes.repeat(1, len(levels)), (intercepts + shifts).flatten()
@@ -59,7 +59,8 @@ class QuantileLoss(PointLoss):
 
     def __init__(self, quantile: float = 0.5, reduction: str = "mean") -> None:
         super().__init__(reduction)
-        (self.level,) = ascending([quantile])
+        self.levels = ascending([quantile])
+        self.level = self.levels[0]
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return pinball(target - y_pred, self.level)

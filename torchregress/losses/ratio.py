@@ -80,6 +80,7 @@ class Contrast(NetworkLoss):
     A subclass defines `score` and `contrast`, and sets `n_negatives` and `reference`.
     """
 
+    contrastive = True
     n_negatives: int
     reference: Reference
 

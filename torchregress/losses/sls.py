@@ -18,6 +18,7 @@ from torchregress.frontiers import (
     UnionFrontier,
 )
 from torchregress.losses.base import Loss, same_shape
+from torchregress.losses.quantile import pinball
 from torchregress.regions.union import Union
 from torchregress.regions.wrappers import on_device
 
@@ -131,11 +132,11 @@ class SLSLoss(Loss):
 
         levels = self._levels(since)
         excess = scores.detach().amin(-1, keepdim=True).add(1e-12).log() - self.quantile_net(y_pred).log()
-        pinball = torch.maximum(levels * excess, (levels - 1) * excess).sum(-1)
         in_window = (excess[..., 0] >= 0) & (excess[..., 2] <= 0)
 
         window = self.window_objective(scores, parts, since) * in_window / (levels[2] - levels[0])
-        return pinball + torch.where(since > 0, window, self.warmup_objective(distances, parts))
+        shape = torch.where(since > 0, window, self.warmup_objective(distances, parts))
+        return pinball(excess, levels).sum(-1) + shape
 
     def window_objective(self, scores: Tensor, parts: Components, since: Tensor) -> Tensor:
         """The log of the components' summed volumes, up to a constant, at the level of a softened G."""

@@ -56,7 +56,7 @@ def pit(
 
 @on_any_device
 def calibration_curve(pit_values: Tensor, levels: Tensor = LEVELS) -> Tensor:
-    """The share of rows at or below each predicted quantile: (levels,), or (levels, d) for PIT values (n, d).
+    """The proportion of rows at or below each predicted quantile: (levels,) or (levels, d).
 
     Examples:
         >>> calibration_curve(torch.tensor([0.1, 0.2, 0.3, 0.9]), torch.tensor([0.5])).item()
@@ -72,7 +72,7 @@ def calibration_curve(pit_values: Tensor, levels: Tensor = LEVELS) -> Tensor:
 
 @on_any_device
 def calibration_error(prediction: Forecast, target: Tensor) -> Tensor:
-    """The mean gap between `calibration_curve` and its levels 0.01, ..., 0.99, over all targets.
+    """The mean distance between `calibration_curve` and its levels 0.01, ..., 0.99, over all targets.
 
     Even the true distribution scores about 0.3 / √n.
 
@@ -85,7 +85,7 @@ def calibration_error(prediction: Forecast, target: Tensor) -> Tensor:
 
 
 def curve_error(curve: Tensor) -> Tensor:
-    """The mean gap of a curve, (levels, d), from the diagonal."""
+    """The mean distance of a curve, (levels, d), from the diagonal."""
     return (curve - LEVELS.to(curve)[:, None]).abs().mean()
 
 
@@ -94,7 +94,7 @@ def cdf_up_to(distribution: Distribution, y: Tensor, *, inclusive: bool = True) 
     law = as_distribution(distribution)
     probability = law.cdf if inclusive else law.cdf_below
     y = shaped_for(law, y)
-    low = torch.as_tensor(law.low, dtype=torch.float64).to(y)
+    low = law.ends(y)[0]
     outside = y.isinf() | (y < low)
     stand_in = (low + 1).nan_to_num(neginf=0)
     values = columns(probability(stand_in.where(outside, y))).clamp(0, 1)

@@ -85,7 +85,7 @@ def worst_slab_coverage(
     Args:
         covered: Shape (n,).
         x: Finite inputs, (n, p), in any units.
-        share: The least share of rows in the slab.
+        share: The least proportion of rows in the slab.
         directions: How many random directions to try, besides the axes and the misses' linear trend.
         seed: Fixes the halves and the directions. No global random state is used.
 

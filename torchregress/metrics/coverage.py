@@ -19,7 +19,7 @@ from torchregress.regions import Box, Region
 def joint_coverage(
     prediction: Intervals, target: Tensor, level: float | None = None, *, reduction: Reduction = "mean"
 ) -> Tensor:
-    """The share of rows whose targets all lie in the region at once.
+    """The proportion of rows whose targets all lie in the region at once.
 
     Examples:
         >>> box, y = (torch.zeros(2, 2), torch.ones(2, 2)), torch.tensor([[0.5, 0.5], [0.5, 2.0]])
@@ -38,7 +38,7 @@ def joint_coverage(
 def marginal_coverage(
     prediction: Intervals, target: Tensor, level: float | None = None, *, reduction: Reduction = "mean"
 ) -> Tensor:
-    """For each target on its own, the share of rows that lie between its bounds: (d,).
+    """For each target on its own, the proportion of rows that lie between its bounds: (d,).
 
     It is at least `joint_coverage`, and with several targets can be far above it.
     """
@@ -58,7 +58,7 @@ def censored_coverage(
     """Bounds on coverage when targets are known only to lie between `lower` and `upper`.
 
     Returns:
-        The share of rows that are surely covered, and the share that may be: (2,).
+        The proportion of rows that are surely covered, and the proportion that may be: (2,).
 
     Examples:
         >>> intervals = torch.zeros(2), torch.full((2,), 5.0)

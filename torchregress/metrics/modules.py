@@ -227,7 +227,7 @@ class CensoredCoverage(Ratio):
 
 
 class PITHistogram(Ratio):
-    """The share of `pit` values in each of `bins` equal bins, for each of the `targets`: (bins, targets)."""
+    """The proportion of `pit` values in each of `bins` equal bins, for each target: (bins, targets)."""
 
     higher_is_better: bool | None = None
 

@@ -103,7 +103,7 @@ def tarp_coverage(
     *,
     alphas: Tensor | None = None,
 ) -> dict[str, Any]:
-    """How often the ball round a reference point that holds a share α of the draws holds the truth.
+    """How often the ball round a reference point that holds a proportion α of the draws holds the truth.
 
     For an exact posterior that is α (Lemos et al., 2023).
 
@@ -116,7 +116,7 @@ def tarp_coverage(
         alphas: Levels in [0, 1]. By default 101 evenly spaced ones.
 
     Returns:
-        `alpha` and `coverage`, each (levels,); `tarp_error`, their largest gap; `tarp_error_bound`, which
+        `alpha` and `coverage`, each (levels,); `tarp_error`, their widest gap; `tarp_error_bound`, which
         an exact posterior exceeds in at most 1% of trials; `n_samples` (N) and `n_posterior_samples` (S).
 
     Examples:

@@ -126,7 +126,7 @@ def energy_score(
         raise InputError(f"partners must be at least 1, not {partners}.")
     draws, target = as_draws(prediction, target)
     m = len(draws)
-    # Every row of a law has the same quasi-random points, so the error of a few pairs would not average out.
+    # A `Law`'s rows have the same quasi-random points, so the error of a few pairs would not average out.
     partners = m if is_quasi_random(prediction) else partners
     # Neighbours in a chain, a sorted sample or a Sobol sequence are not independent, so shuffle first.
     errors = (draws - target)[torch.randperm(m, generator=torch.Generator().manual_seed(0))]

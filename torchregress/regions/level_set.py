@@ -119,10 +119,7 @@ class LevelSet(Region):
         ]
 
     def _support(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        low, high = (
-            torch.as_tensor(end).to(like).expand(self.law.event_shape)
-            for end in (self.law.low, self.law.high)
-        )
+        low, high = (end.expand(self.law.event_shape) for end in self.law.ends(like))
         return low, high
 
     def _confine(self, lower: Tensor, upper: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,13 +154,12 @@ def scan(law: Law, level: Tensor) -> tuple[Tensor, Tensor]:
     inner = torch.cat([starts, ends])
     outer = torch.cat([starts - 1, ends + 1]).clamp(0, len(grid) - 1)
     edges = _boundary(law, level, grid.gather(0, inner[..., None]), grid.gather(0, outer[..., None]))
-    low, high = (torch.as_tensor(end).to(grid) for end in (law.low, law.high))
+    low, high = law.ends(grid)
     lower = edges[:most].where(starts[..., None] > 0, low)
     upper = edges[most:].where(ends[..., None] < len(grid) - 1, high)
     absent = (torch.arange(most, device=count.device)[:, None] >= count)[..., None]
-    return lower.masked_fill(absent, math.nan).transpose(0, 1), upper.masked_fill(absent, math.nan).transpose(
-        0, 1
-    )
+    lower, upper = (end.masked_fill(absent, math.nan).transpose(0, 1) for end in (lower, upper))
+    return lower, upper
 
 
 def _grid(law: Law) -> Tensor:
@@ -174,7 +170,7 @@ def _grid(law: Law) -> Tensor:
     span = span.where(span > 0, points[0].abs() + 1)
     strides = points.new_tensor([0.05, 0.15, 0.4, 1, 4, 64, 1e4, 1e9])[:, None, None] * span
     grid = torch.cat([points, (points[1:] + points[:-1]) / 2, points[0] - strides, points[-1] + strides])
-    low, high = (torch.as_tensor(end).to(grid) for end in (law.low, law.high))
+    low, high = law.ends(grid)
     return (grid.round() if law.discrete else grid).clamp(low, high).sort(0).values
 
 

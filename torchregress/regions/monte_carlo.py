@@ -37,13 +37,10 @@ class WeightedPoints:
             points, log_p, proposal = self._widen(points, log_p)
         self.points, self.log_p = points, log_p
         self.inside = (log_p >= level) & (log_p > -math.inf)
-        self.log_share = (-proposal - math.log(len(points))).where(self.inside, -math.inf)
-        if (
-            not law.discrete
-            and torch.as_tensor(law.low).isfinite().any() | torch.as_tensor(law.high).isfinite().any()
-        ):
-            # Atoms at the ends of the support have mass but no volume.
-            self.log_share.masked_fill_(total((points <= law.low) | (points >= law.high)) > 0, -math.inf)
+        self.log_volumes = (-proposal - math.log(len(points))).where(self.inside, -math.inf)
+        if not law.discrete and any(end.isfinite().any() for end in law.ends(points)):
+            # Point masses at the ends of the support have probability but no volume.
+            self.log_volumes.masked_fill_(total((points <= law.low) | (points >= law.high)) > 0, -math.inf)
 
     @cached_property
     def empty(self) -> Tensor:
@@ -53,10 +50,10 @@ class WeightedPoints:
     def weights(self) -> Tensor:
         # A set too small for any point is known by the densest of them.
         known = self.inside | (self.empty & (self.log_p == self.log_p.amax(0)))
-        return self.log_share.clamp(min=-1e30).where(known, -math.inf).softmax(0)
+        return self.log_volumes.clamp(min=-1e30).where(known, -math.inf).softmax(0)
 
     def log_volume(self) -> Tensor:
-        return self.log_share.logsumexp(0)
+        return self.log_volumes.logsumexp(0)
 
     def holds(self, y: Tensor) -> Tensor:
         return self.law.log_prob(y) >= self.level
@@ -113,11 +110,11 @@ class WeightedPoints:
         wide = points.double()
         mean, matrix = wide.mean(0), covariance(wide)
         matrix = matrix + (1e-6 * matrix.diagonal(dim1=-2, dim2=-1) + 1e-300).diag_embed()
-        # If the law were Gaussian, the set's squared radius would be d + 2 (E log p - level).
+        # If it were Gaussian, the set's squared radius would be d + 2 (E log p - level).
         excess = (log_p.nan_to_num(0, 0, 0).mean(0) - self.level).nan_to_num(0, 0, 0).clamp(min=0)
         stretch = ((self.d + 2 * excess) / (self.d + 1)).sqrt()
         root = torch.linalg.cholesky_ex(matrix).L * stretch[:, None, None]
-        # The next stretch of the sequence, so that its errors do not repeat those of the law's points.
+        # The next stretch of the sequence, so that its errors do not repeat those of the first points.
         noise = shells(2 * len(points), self.d)[1][len(points) :]
         extra = mean[..., None] + root @ noise.T.to(root)
         # With the points last in memory, as a mixture leaves its own, a CPU vectorises along them.
@@ -179,7 +176,7 @@ class WeightedPoints:
         count = len(nodes)
         first, second = torch.triu_indices(count, count, 1, device=nodes.device)
         chord = nodes[second] - nodes[first]
-        along = [self.holds(self._moved(nodes[first], chord * share / 8)) for share in range(1, 8)]
+        along = [self.holds(self._moved(nodes[first], chord * eighth / 8)) for eighth in range(1, 8)]
         joined = torch.eye(count, device=nodes.device).repeat(len(self.rows), 1, 1)
         joined[:, first, second] = joined[:, second, first] = torch.stack(along).all(0).T.to(joined)
         for _ in range(count.bit_length()):
