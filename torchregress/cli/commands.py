@@ -128,7 +128,8 @@ def _run(command: str, arguments: list[str]) -> None:
         compare(folders, outputs[-1].removeprefix("output=") if outputs else None)
     else:
         options = _parse(command, arguments)
-        from torchregress.cli.predict import calibrate_file, predict_file
+        from torchregress.cli.calibrate import calibrate_file
+        from torchregress.cli.predict import predict_file
         from torchregress.tables import Layout
 
         run: Callable[..., list[str]] = predict_file if command == "predict" else calibrate_file

@@ -1,23 +1,29 @@
-"""Predicting from a file, and recalibrating on one, with a saved model."""
+"""Predicting from a file with a saved model."""
 
-import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from torchregress._utils.batches import Batch
+from torchregress._utils.batches import Batch, chunks
 from torchregress._utils.errors import InputError, require_known
+from torchregress.cli.inputs import (
+    InputTable,
+    array_rows,
+    load_on,
+    read_arrays,
+    refuse_overwrite,
+    refuse_table_options,
+    roles_of,
+    rows_at_once,
+)
 from torchregress.model import Model
-from torchregress.model.storage import load_model, read_tensors, save_model
 from torchregress.model.table import TableModel
 from torchregress.regions import Region
 from torchregress.tables import (
@@ -28,19 +34,10 @@ from torchregress.tables import (
     Rows,
     column_names,
     is_empty,
-    locate,
-    memory_of,
-    read_batches,
-    respellings,
-    sheet_notes,
     write_batches,
 )
 
-_ROWS_AT_ONCE = 20_000
-_CELLS_AT_ONCE = 2_000_000
 _PIECES, _MOST_PIECES = 4, 100
-_ARRAYS = ("x", "y", "exposure", "groups", "event", "lower", "upper")
-"""The names that an .npz file may hold."""
 
 
 def prediction_table(
@@ -151,13 +148,13 @@ def predict_file(
         columns: The names of the id, target, exposure and group columns, where they differ from training.
     """
     require_known("option", columns, ("id", "target", "exposure", "group"))
-    _refuse_overwrite(output, [source, model_path], _holds_predictions)
+    refuse_overwrite(output, [source, model_path], _holds_predictions)
     pieces = _count_pieces(region, pieces)
-    model = _load(model_path, device, own)
+    model = load_on(model_path, device, own)
     _choose_point(model, point)
     layout, notes, tally = layout or Layout(), list[str](), Counter[str]()
     if model.encoder is None:
-        _refuse_table_options(columns | layout.given)
+        refuse_table_options(columns | layout.given)
         batches = _array_batches(source, model)
     else:
         batches = _table_batches(source, model, model.encoder, columns, layout, notes)
@@ -179,13 +176,13 @@ def _table_batches(
     source: str, model: Model, encoder: Encoder, columns: dict[str, Any], layout: Layout, notes: list[str]
 ) -> Iterator[Rows]:
     """A table's rows. What the user should know of them is in `notes` once all are read."""
-    roles = _roles(model, columns)
+    roles = roles_of(model, columns)
     scorable = model.calibrated and not (roles.event or roles.lower)
     if "target" in columns and not scorable:
         why = "was trained on censored targets" if model.calibrated else "is not calibrated"
         raise InputError(f"This model {why}, so predict cannot measure its coverage. Leave out target=.")
     named = [name for role in ("id", "target") if role in columns for name in getattr(roles, role)]
-    table = _Input.open(source, model, encoder, roles, named, layout)
+    table = InputTable.open(source, model, encoder, roles, named, layout)
     fixed = _fixed_exposure(roles, table.header)
     scored = scorable and all(name in table.header for name in roles.target)
     empty = table.header.require(encoder.columns)
@@ -200,50 +197,13 @@ def _table_batches(
 
 
 def _array_batches(source: str, model: Model) -> Iterator[Rows]:
-    arrays = _read_arrays(source, model)
+    arrays = read_arrays(source, model)
     x, y = arrays["x"], arrays.get("y")
-    rows = _array_rows(x, None, {role: arrays[role] for role in arrays.keys() & {"exposure", "groups"}})
+    rows = array_rows(x, None, {role: arrays[role] for role in arrays.keys() & {"exposure", "groups"}})
     rows.ids = pd.DataFrame({"row": rows.features.index})
     if y is not None and not model.censored:
         rows.y = y.astype(float)
-    step = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // max(x[0].size, 1) + 1)
-    return (rows[start : start + step] for start in range(0, len(rows), step))
-
-
-def _read_arrays(source: str, model: Model) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file by name, or as "x" that of a .npy file, which stays on the disk."""
-    try:
-        loaded = np.load(source, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            arrays = {"x": loaded}
-        else:
-            with loaded:
-                arrays = dict(loaded)
-    except (EOFError, ValueError, zipfile.BadZipFile):
-        raise InputError(
-            f"This model was trained on arrays, but {source} holds no array of numbers. "
-            "Give a .npy file, or an .npz file with x and y."
-        ) from None
-    require_known(f"array in {source},", arrays, _ARRAYS)
-    x, d = arrays.get("x"), len(model.targets)
-    if x is None or x.dtype.kind not in "biuf" or not x.ndim or not len(x):
-        raise InputError(f"{source} needs an array x of numbers, with some rows on its first axis.")
-    if (y := arrays.get("y")) is not None:
-        arrays["y"] = y[:, None] if y.ndim == 1 else y
-        if arrays["y"].shape != (len(x), d) or y.dtype.kind not in "biuf":
-            raise InputError(f"y in {source} must be numbers of shape {len(x), d}, not {y.dtype} {y.shape}.")
-    return arrays
-
-
-def _array_rows(x: np.ndarray, y: np.ndarray | None, roles: dict[str, np.ndarray]) -> Rows:
-    rows = Rows.from_arrays(np.arange(len(x), dtype=float)[:, None], y, **roles)
-    rows.inputs = x if len(rows) == len(x) else x[rows.features.index]
-    return rows
-
-
-def _refuse_table_options(given: Mapping[str, Any]) -> None:
-    if given:
-        raise InputError(f"This model reads arrays, which have no {min(given)}= to give. Leave it out.")
+    return (rows[piece] for piece in chunks(len(rows), rows_at_once(x[0].size)))
 
 
 def _count_pieces(region: bool, pieces: int | None) -> int:
@@ -293,191 +253,7 @@ def _findings(model: Model, tally: Counter[str]) -> Iterator[str]:
         yield f"Rows far outside the training data, where intervals may fail: {tally['far']:,} (far_outside)."
 
 
-def calibrate_file(
-    model_path: str,
-    source: str,
-    output: str,
-    *,
-    coverage: float | None = None,
-    unlabelled: str | None = None,
-    device: str = "cpu",
-    layout: Layout | None = None,
-    own: Mapping[str, Any] | None = None,
-    **columns: Any,
-) -> list[str]:
-    """Save a copy of a model that is calibrated on a file's rows, and return the lines that say so.
-
-    Args:
-        layout: As for `predict_file`. `unlabelled` follows it where it fits.
-        own: The classes of the user's own backbone, loss or calibrator.
-        columns: The names of the target, exposure and group columns, where they differ from training.
-    """
-    require_known("option", columns, ("target", "exposure", "group"))
-    _refuse_overwrite(output, [source, model_path, unlabelled or source], _holds_model)
-    model, layout = _load(model_path, device, own), layout or Layout()
-    if model.encoder is None:
-        _refuse_table_options(columns | layout.given)
-        rows, new = _calibration_arrays(source, unlabelled, model)
-    else:
-        rows, new = _calibration_table(source, unlabelled, model, model.encoder, columns, layout)
-    model.recalibrate(rows, coverage, unlabelled=new)
-    if new is not None:
-        rows.notes.append(f"Weighted for the shift, the rows are worth {model.effective_sample_size:,.0f}.")
-    save_model(model, output)
-    return [*rows.notes, f"Calibrated to coverage {model.coverage} on {len(rows):,} rows. Saved {output}."]
-
-
-def _calibration_table(
-    source: str,
-    unlabelled: str | None,
-    model: Model,
-    encoder: Encoder,
-    columns: dict[str, Any],
-    layout: Layout,
-) -> tuple[Rows, Rows | None]:
-    roles = _roles(model, columns)
-    outcomes = roles.target + roles.event + roles.lower + roles.upper
-    roles.id = []
-    table = _Input.open(source, model, encoder, roles, outcomes, layout)
-    roles.features = table.header.require(encoder.columns)
-    rows = roles.select(pd.concat(table.batches(outcomes)))
-    rows.extras.pop("weight", None)
-    rows.notes[:0] = table.notes
-    if unlabelled is None:
-        return rows, None
-    new = pd.concat(_Input.open(unlabelled, model, encoder, Roles(), [], Layout(), layout).batches([]))
-    return rows, Roles(missing=roles.missing).select_inputs(new)
-
-
-def _calibration_arrays(source: str, unlabelled: str | None, model: Model) -> tuple[Rows, Rows | None]:
-    arrays = _read_arrays(source, model)
-    if "y" not in arrays:
-        raise InputError(f"Calibration needs targets, which {source} lacks. Give an .npz file with x and y.")
-    rows = _array_rows(arrays.pop("x"), arrays.pop("y"), arrays)
-    return rows, None if unlabelled is None else _array_rows(_read_arrays(unlabelled, model)["x"], None, {})
-
-
-def _load(path: str, device: str, own: Mapping[str, Any] | None) -> TableModel:
-    place = _device(device)
-    model = load_model(path, **own or {})
-    if model.metadata.get("posterior"):
-        raise InputError(f"{path} holds a posterior. Open it in Python with PosteriorEstimator.load.")
-    return (model if isinstance(model, TableModel) else TableModel.of(model)).to(place)
-
-
-def _device(name: str) -> torch.device:
-    try:
-        device = torch.device("cuda" if name == "gpu" else name)
-    except RuntimeError:
-        raise InputError(f"Unknown device {name!r}. Give cpu, cuda or one such as cuda:1.") from None
-    try:
-        torch.zeros(1, dtype=torch.float64, device=device).cpu()
-    except (AssertionError, ImportError, RuntimeError, TypeError):
-        # Which of them PyTorch raises depends on the kind of device and on how it was built.
-        raise InputError(
-            f"device={name} is not available here, or lacks the double precision that calibrated predictions "
-            "need. Use device=cpu."
-        ) from None
-    return device
-
-
-def _roles(model: Model, columns: dict[str, Any]) -> Roles:
-    """The roles of training that still matter afterwards, changed by the command's options."""
-    dataset: Any = model.metadata.get("dataset", {})
-    kept = ["id", "weight", "exposure", "x_error", "event", "lower", "upper", "missing"]
-    if model.method.by_group:
-        kept.append("group")
-    for role in {"exposure", "group"} & set(columns):
-        if role not in kept or not dataset.get(role):
-            raise InputError(f"This model makes no use of {role}. Leave out {role}=.")
-    target: Any = dataset.get("target") if dataset.get("lower") else model.targets
-    roles = Roles(**{role: dataset.get(role) for role in kept} | {"target": target} | columns)
-    if "target" in columns and len(roles.target) != len(model.targets):
-        raise InputError(f"target needs one column for each of {model.targets}.")
-    return roles
-
-
-@dataclass
-class _Input:
-    """A file of new rows, which is read as the model's training table was unless it plainly differs."""
-
-    path: str
-    encoder: Encoder
-    roles: Roles
-    layout: Layout
-    header: Header
-    notes: list[str]
-
-    @classmethod
-    def open(
-        cls,
-        path: str,
-        model: Model,
-        encoder: Encoder,
-        roles: Roles,
-        named: list[str],
-        given: Layout,
-        like: Layout | None = None,
-    ) -> "_Input":
-        """A file that must have the model's features and the `named` columns."""
-        needed = encoder.columns + named
-        usual = Layout(**Layout.of(model.metadata.get("dataset", {})).given | (like or Layout()).given)
-        layout, names = locate(path, needed, given, usual, [*roles.verbatim, *encoder.categories])
-        header = Header(names)
-        header.require(needed)
-        # Weights only serve to leave rows out, so new rows need none.
-        roles.weight = roles.weight if roles.weight and roles.weight in header else None
-        return cls(path, encoder, roles, layout, header, sheet_notes(path, layout, "sheet"))
-
-    def batches(self, more: list[str]) -> Iterator[pd.DataFrame]:
-        """The columns that the model and the roles use, and `more`."""
-        encoder, roles = self.encoder, self.roles
-        others = [
-            name for name in (roles.weight, roles.exposure, roles.group, *roles.x_error.values()) if name
-        ]
-        size = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // max(len(self.header.names), encoder.n_outputs) + 1)
-        batches = read_batches(
-            self.path,
-            size,
-            text=[*roles.verbatim, *encoder.categories],
-            columns=[*encoder.columns, *roles.id, *roles.x_error, *others, *more],
-            layout=self.layout,
-            remembered=encoder.spellings,
-        )
-        first = next(batches)
-        self.notes += respellings(encoder.spellings, memory_of(first))
-        return chain([first], batches)
-
-
-def _refuse_overwrite(output: str, inputs: list[str], replaceable: Callable[[Path], bool]) -> None:
-    """Refuse an output that is an input, lies in one, or is a file that the command did not write."""
-    path = Path(output)
-    if path.is_dir():
-        raise InputError(f"output={output} is a folder. Name a file.")
-    for source in filter(Path.exists, map(Path, inputs)):
-        # The folder that the new file would appear in, whether or not its name is now a link.
-        home = path.parent.resolve()
-        if source.is_dir() and any(
-            folder.exists() and folder.samefile(source) for folder in (home, *home.parents)
-        ):
-            raise InputError(f"output={output} is inside the input {source}. Choose a place outside it.")
-        files = source.rglob("*") if source.is_dir() else [source]
-        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
-            raise InputError(f"output={output} would overwrite the input {source}. Choose another name.")
-    if path.exists() and not (path.is_file() and (not path.stat().st_size or replaceable(path))):
-        raise InputError(
-            f"output={output} would overwrite a file that is not an earlier result of this command. "
-            "Choose another name, or delete it first."
-        )
-
-
 def _holds_predictions(path: Path) -> bool:
     with suppress(InputError):
         return "far_outside" in column_names(path)
-    return False
-
-
-def _holds_model(path: Path) -> bool:
-    with suppress(InputError):
-        return "state" in read_tensors(path, "model")
     return False

@@ -17,13 +17,14 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from torchregress._utils import configs
-from torchregress._utils.batches import Batch, size, take
+from torchregress._utils.batches import Batch, chunks, size, take
 from torchregress._utils.configs import imports
 from torchregress._utils.errors import InputError
 from torchregress._utils.loaders import shard
 from torchregress.cli import folders
 from torchregress.cli.checkpoints import Log, SavedStages, logging_to
 from torchregress.cli.folders import RunFolder, write_json
+from torchregress.cli.inputs import ROWS_AT_ONCE
 from torchregress.cli.predict import prediction_table
 from torchregress.cli.processes import allow_workers, leading
 from torchregress.cli.sources import is_table, open_data
@@ -45,7 +46,6 @@ from torchregress.tables import Rows, write_batches
 
 _SCORES = {"log_volume": "log-volume", "rmse": "RMSE", "nll": "NLL", "crps": "CRPS", "pinball": "pinball"}
 _COLUMNS_SHOWN = 40
-_ROWS_AT_ONCE = 20_000
 _OF_THE_RUN = ("accelerator", "devices", "progress", "logger", "checkpoint_seconds", "rows_in_memory")
 """The settings of `trainer` that are not handed on to a loaded model's estimator."""
 
@@ -197,13 +197,14 @@ def _test(
         return None, []
     ids = None if module is None else _ids(test, data, carved=not has_loader(module, "test_dataloader"))
     own = np.array_split(np.arange(len(test if ids is None else ids)), devices.size())[devices.rank()]
-    frames = []
-    for start in range(0, len(own), _ROWS_AT_ONCE):
-        piece = own[start : start + _ROWS_AT_ONCE]
+
+    def predicted(piece: np.ndarray) -> pd.DataFrame:
         if ids is None:
-            frames.append(prediction_table(model, test[piece]))
-        else:
-            frames.append(prediction_table(model, take(test, torch.from_numpy(piece)), ids=ids.iloc[piece]))
+            return prediction_table(model, test[piece])
+        return prediction_table(model, take(test, torch.from_numpy(piece)), ids=ids.iloc[piece])
+
+    # With more processes than rows, some have none.
+    frames = [predicted(own[rows]) for rows in chunks(len(own), ROWS_AT_ONCE) if len(own)]
     return test, [frame for each in devices.from_all(frames) for frame in each]
 
 
