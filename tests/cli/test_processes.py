@@ -10,7 +10,7 @@ from torchregress.backbones import MLP
 from torchregress.cli import processes
 from torchregress.cli.folders import read_config
 from torchregress.cli.predict import prediction_table
-from torchregress.cli.sources import load_rows
+from torchregress.cli.sources import open_data
 from torchregress.data import Batches
 from torchregress.losses import GaussianNLLLoss
 from torchregress.methods import Config, RegressionModule, devices, fit
@@ -33,7 +33,7 @@ def test_two_processes_stop_resume_and_predict_each_row_once(unbroken, start, wa
     assert os.listdir() == ["run"] and sorted(os.listdir("run")) == sorted(os.listdir(folder))
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert (metrics["n_calibration"], metrics["n_test"]) == (101, 75)
-    model, rows = load_model("run/model.pt"), load_rows(read_config(Path("run"))["dataset"], 0)
+    model, rows = load_model("run/model.pt"), open_data(Config.parse(read_config(Path("run"))))[0]
     model.calibrate(rows[400:501])
     alone = prediction_table(model, rows[501:]).reset_index(drop=True)
     pd.testing.assert_frame_equal(
@@ -67,7 +67,7 @@ def trained(config):
 def take_part(config=None):
     """Fit together, and measure on uneven parts of the test rows. Returns what each process holds."""
     config = devices.from_first(config)
-    fitted = fit(config, load_rows(config.dataset, 0))
+    fitted = fit(config, open_data(config)[0])
     own = fitted.data.test[slice(50, None) if devices.rank() else slice(50)]
     return fitted, devices.from_all((fitted.model.state_dict(), measured(fitted.model, own), trained(config)))
 

@@ -6,7 +6,7 @@ import torch
 
 from examples import contrastive_flow_parameter_estimation as example
 from torchregress._utils.errors import InputError
-from torchregress.cli.sources import load_rows
+from torchregress.cli.sources import design
 from torchregress.cli.suites.contrastive import ContrastiveSuite
 from torchregress.data.synthetic import pseudo_experiments
 from torchregress.methods.config import compose, compose_spec
@@ -33,7 +33,7 @@ def test_summaries_match_the_mixtures_moments():
 
 def test_the_data_set_is_seeded_and_does_not_leak_by_default():
     dataset = compose({"dataset": "pseudo_experiments"}).dataset
-    rows, leaky = load_rows(dataset, 3), load_rows(dataset | {"leaky": True}, 3)
+    rows, leaky = design(dataset).rows(3), design(dataset | {"leaky": True}).rows(3)
     assert rows.targets == ["mu", "nuisance"] and len(rows) == 2000
     assert rows.features.columns[(rows.features != leaky.features).any()].tolist() == ["above_cut"]
 

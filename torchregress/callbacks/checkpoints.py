@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchregress._utils.errors import InputError, unknown
-from torchregress._utils.registry import registered
+from torchregress._utils.errors import InputError
+from torchregress._utils.registry import lookup
 from torchregress.calibration import Calibrator
 
 State = Mapping[str, Any]
@@ -97,10 +97,9 @@ class _Skipped:
 
 
 def _built(kind: str) -> Calibrator:
-    if kind not in registered(Calibrator):
-        raise unknown("calibrator", kind, registered(Calibrator))
+    source = lookup(kind, Calibrator, "calibrator")
     try:
-        return registered(Calibrator)[kind]()
+        return source()
     except TypeError as error:
         raise InputError(f"A {kind} takes arguments. Build one and pass it to load.") from error
 

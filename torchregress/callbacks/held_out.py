@@ -96,10 +96,10 @@ def evaluating(module: LightningModule) -> Iterator[None]:
 
 def gathered(module: LightningModule, batches: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """The columns of every process's batches, joined. All processes must call it."""
-    shares: list[Any] = [batches] * _position(module)[1]
-    if len(shares) > 1:
-        dist.all_gather_object(shares, batches)
-    batches = [batch for share in shares for batch in share]
+    by_process: list[Any] = [batches] * _position(module)[1]
+    if len(by_process) > 1:
+        dist.all_gather_object(by_process, batches)
+    batches = [batch for own in by_process for batch in own]
     if not batches:
         raise InputError("The held-out data loader gave no rows.")
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}

@@ -156,8 +156,8 @@ def swept(
 
 def account(error: Exception) -> str:
     """The message of an error that the user can remedy, and the traceback of any other."""
-    curable = isinstance(error, InputError | OSError)
-    return str(error) if curable else "".join(traceback.format_exception(error))
+    remediable = isinstance(error, InputError | OSError)
+    return str(error) if remediable else "".join(traceback.format_exception(error))
 
 
 def _recorded(spec: Spec, overrides: Sequence[str], flags: Sequence[str]) -> tuple[Spec, Config]:

@@ -8,19 +8,12 @@ from lightning.pytorch import LightningDataModule
 
 from torchregress._utils.errors import InputError, require_known
 from torchregress._utils.registry import lookup
-from torchregress.data.streaming import Remainder, read_rows, read_whole
+from torchregress.data.streaming import Remainder, read_rows
 from torchregress.data.synthetic import SyntheticData
 from torchregress.methods.building import build_part
 from torchregress.methods.config import Config, PartConfig
 from torchregress.model import Part
 from torchregress.tables import SETTINGS, Layout, Roles, Rows
-
-
-def load_rows(dataset: Mapping[str, Any], seed: int) -> Rows:
-    """Read the whole table, or draw from the design."""
-    if not is_table(dataset):
-        return design(dataset).rows(seed)
-    return read_whole(str(dataset["path"]), _roles(dataset), Layout.of(dict(dataset)))
 
 
 def is_table(dataset: Mapping[str, Any]) -> bool:

@@ -59,7 +59,7 @@ def read_batches(
 
     A column stays text if a number could not hold it exactly (007, or 20 digits), if it has a cell that is
     no number or date, or if it is ambiguous. Whatever then needs numbers or dates from it names the cause.
-    Times with several offsets from UTC become ISO text. Spellings is bounded, except for a workbook.
+    Times with several offsets from UTC become ISO text. Memory is bounded, except for a workbook.
 
     Args:
         path: A Parquet file or folder, a workbook, or delimited text, which may be compressed.
