@@ -1,5 +1,6 @@
 """Building blocks of networks, their copies for an ensemble, and bases for modules with fitted state."""
 
+import json
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import pairwise
@@ -85,6 +86,16 @@ def one_member(network: Network, index: int) -> Network:
                 nn.Parameter(each[index, None]) for each in (layer.weight, layer.bias)
             )
     return network
+
+
+def as_json_tensor(value: Any) -> Tensor:
+    """Built-in values as a module's extra state: much code takes every entry of a state dict for a tensor."""
+    return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def from_json_tensor(state: Tensor) -> Any:
+    """The inverse of `as_json_tensor`."""
+    return json.loads(bytes(state.tolist()))
 
 
 class Resizable(nn.Module):

@@ -99,7 +99,7 @@ class LoaderSplits(Splits):
         self.loaders = {part: loader for part, loader in loaders.items() if loader is not None}
         self.seed, self.notes = seed, []
         for part, loader in self.loaders.items():
-            if isinstance(loader, Iterator | Mapping) or _is_several(loader):
+            if isinstance(loader, Iterator | Mapping) or is_several(loader):
                 raise InputError(
                     f"{HOOKS[part]} must give one loader that can be read many times, such as a DataLoader."
                 )
@@ -313,7 +313,8 @@ def _exchange(states: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
     return before
 
 
-def _is_several(loader: Any) -> bool:
+def is_several(loader: Any) -> bool:
+    """Whether a hook gave a list of loaders, and not a list of batches."""
     return isinstance(loader, list | tuple) and any(isinstance(each, DataLoader) for each in loader)
 
 

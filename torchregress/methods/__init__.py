@@ -7,7 +7,8 @@ from torchregress._utils.exports import lazy
 if TYPE_CHECKING:
     from torchregress.methods.config import Config, compose
     from torchregress.methods.fitting import Fit, fit
-    from torchregress.methods.method_module import MethodCalibration, MethodModule
+    from torchregress.methods.method_calibration import MethodCalibration
+    from torchregress.methods.method_module import MethodModule
     from torchregress.methods.module import RegressionModule
     from torchregress.methods.stopping import BestWeights
 
@@ -26,7 +27,8 @@ __getattr__ = lazy(
     {
         "config": ["Config", "compose"],
         "fitting": ["Fit", "fit"],
-        "method_module": ["MethodCalibration", "MethodModule"],
+        "method_calibration": ["MethodCalibration"],
+        "method_module": ["MethodModule"],
         "module": ["RegressionModule"],
         "stopping": ["BestWeights"],
     },

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from torchregress._utils.batches import chunks
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import Conversion, full_precision, promoted, unrounded
 from torchregress.backbones import Backbone, BatchedLinear
@@ -98,9 +99,9 @@ class Embedding(nn.Module):
         """`forward` for prediction: in evaluation mode, in the networks' own precision, and finite."""
         if x.is_floating_point() and not x.isfinite().all():
             raise InputError("The inputs hold NaN or infinite values. Fill them in, or leave those rows out.")
-        pieces = x.split(min(max(INPUTS_AT_ONCE // max(x.shape[1:].numel(), 1), 1), ROWS_AT_ONCE))
+        step = min(INPUTS_AT_ONCE // max(x.shape[1:].numel(), 1), ROWS_AT_ONCE)
         with evaluation_mode(self), full_precision():
-            features = torch.cat([self(piece).to(x.device) for piece in pieces])
+            features = torch.cat([self(x[rows]).to(x.device) for rows in chunks(len(x), step)])
         return features.nan_to_num(0).clamp(-MAX_FEATURE, MAX_FEATURE)
 
     def train(self, mode: bool = True) -> Self:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchregress._utils import sampling
-from torchregress._utils.batches import Batch, size, take
+from torchregress._utils.batches import Batch, chunks, size, take
 from torchregress._utils.errors import InputError, check_coverage
 from torchregress.calibration import CTI, Calibrator, JointBox
 from torchregress.distributions import GaussianMixture, Law
@@ -174,8 +174,8 @@ class Model(Predictor):
     def context(self, outputs: Tensor) -> Tensor:
         """What the SLS frontier reads, (n, context_dim)."""
         assert self.window is not None
-        laws = (cast(GaussianMixture, self.loss.predict(part)) for part in outputs.split(ROWS_AT_ONCE, 1))
-        return torch.cat([self.window.context(law) for law in laws])
+        mixtures = (self.loss.predict(outputs[:, rows]) for rows in chunks(outputs.shape[1], ROWS_AT_ONCE))
+        return torch.cat([self.window.context(cast(GaussianMixture, each)) for each in mixtures])
 
     def _region(self, calibrator: Calibrator, batch: Batch, shift_weights: Any) -> Region:
         scored = self._scored(calibrator, self.inputs(batch))
