@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,10 +37,10 @@ def ascending(levels: Sequence[float] | Tensor) -> tuple[float, ...]:
 class QuantileObjective(PointObjective):
     """Starts from parallel lines through the quantiles of a ridge regression's residuals."""
 
-    loss: "QuantileLoss | MultiQuantileLoss"
+    loss: Any
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        levels = self.loss.levels
+        levels = self.loss.levels if self.loss.predicts != "point" else [self.loss.level]
         slopes, intercepts, residuals = least_squares(batch, batch["y"])
         shifts = residuals.sort(0).values[[int(level * len(residuals)) for level in levels]]
         return slopes.repeat(1, len(levels)), (intercepts + shifts).flatten()
@@ -59,8 +60,7 @@ class QuantileLoss(PointLoss):
 
     def __init__(self, quantile: float = 0.5, reduction: str = "mean") -> None:
         super().__init__(reduction)
-        self.levels = ascending([quantile])
-        self.level = self.levels[0]
+        (self.level,) = ascending([quantile])
 
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return pinball(target - y_pred, self.level)
