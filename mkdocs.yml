@@ -8,6 +8,7 @@ nav:
   - tables.md
   - methods.md
   - sls.md
+  - tariffs.md
   - constraints.md
   - calibration.md
   - diagnostics.md

@@ -25,6 +25,7 @@ method:
 
 calibration:
   mondrian: false  # one threshold for each value of dataset.group
+  by: null  # weight or exposure: the coverage is then a proportion of that, and not of the rows
 
 trainer:
   accelerator: cpu

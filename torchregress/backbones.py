@@ -64,6 +64,7 @@ class Backbone(nn.Module):
     linear: ClassVar[bool] = False
     monotone: ClassVar[bool] = False
     candidates: ClassVar[dict[str, tuple]] = {}
+    penalty: float = 0.0
 
     slopes: Tensor
     intercepts: Tensor
@@ -124,7 +125,12 @@ class Backbone(nn.Module):
 
 @register
 class Linear(Backbone):
-    """The linear model alone, fitted to convergence and without a penalty.
+    """The linear model alone, fitted to convergence.
+
+    Args:
+        penalty: The ridge penalty λ, relative to the loss's curvature. A standardised feature's slope shrinks
+            by about 1 / (1 + λ). A config may say "cv", to have it chosen.
+        base: The factors' base levels, which the table's encoder reads.
 
     Examples:
         >>> Linear(p=3, outputs=2, locations=1, members=4)(torch.randn(10, 3)).shape
@@ -132,6 +138,20 @@ class Linear(Backbone):
     """
 
     linear = True
+
+    def __init__(
+        self,
+        p: int,
+        outputs: int,
+        locations: int,
+        members: int = 1,
+        penalty: float = 0.0,
+        base: object = None,
+    ) -> None:
+        super().__init__(p, outputs, locations, members)
+        if isinstance(penalty, bool) or not isinstance(penalty, int | float) or not 0 <= penalty < math.inf:
+            raise InputError(f"backbone.penalty must be a number of at least 0, or cv, not {penalty!r}.")
+        self.penalty = penalty
 
     def body(self, x: Tensor) -> Tensor:
         return x.new_zeros(())

@@ -197,6 +197,13 @@ class Regressor(RegressorMixin, BaseEstimator):
         rows = self._to_predict(X, exposure, groups, x_error)
         return self._shaped(self.model_.quantiles(rows, np.atleast_1d(levels).tolist()))
 
+    def predict_tail_means(
+        self, X: Any, levels: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+    ) -> np.ndarray:
+        """The mean beyond each quantile, or expected shortfall, uncalibrated and shaped like quantiles."""
+        rows = self._to_predict(X, exposure, groups, x_error)
+        return self._shaped(self.model_.tail_means(rows, np.atleast_1d(levels).tolist()))
+
     def predict_expectiles(
         self, X: Any, levels: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
     ) -> np.ndarray:
@@ -298,10 +305,11 @@ class Regressor(RegressorMixin, BaseEstimator):
             shift_weights: p_new(x) / p_calibration(x) for each row, under covariate shift. Regions and
                 intervals then need those of their own rows.
             unlabelled: Features like those to be predicted, from which such weights are estimated instead.
-            roles: As for `fit`, except that `sample_weight` can only leave rows out.
+            roles: As for `fit`, except that `sample_weight` can only leave rows out, unless the option
+                "calibration.by" is "weight".
         """
         rows = self._labelled(X, y, **roles)
-        if np.ptp(rows.extras.get("weight", 0)):
+        if np.ptp(rows.extras.get("weight", 0)) and self.model_.method.covers != "weight":
             raise InputError(
                 "sample_weight only weighs the loss, so here it must be 0 or one other value. "
                 "For covariate shift give shift_weights."
@@ -328,6 +336,16 @@ class Regressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         _refuse_folder(path)
         save_model(self.model_, path)
+
+    def coefficient_table(self, level: float = 0.95) -> pd.DataFrame:
+        """With the option backbone="linear", each term's `coefficient`, `std_error` and `p_value`.
+
+        `lower` and `upper` bound its interval at the `level`. Models of log y add the `relativity`, which is
+        exp(coefficient), with its interval. With several targets or quantiles, the index is (target, term).
+        """
+        check_is_fitted(self)
+        table = self.model_.coefficient_table(level)
+        return table.droplevel("target") if len(table.index.unique("target")) == 1 else table
 
     @property
     def coefficients_(self) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from torchregress._utils.configs import choices
 from torchregress.distributions import as_law
 from torchregress.regions import Box
 from torchregress.report import Evidence, Verdict, checklist
-from torchregress.report.findings import best_cure, suggestion
+from torchregress.report.findings import first_remedy, suggestion
 
 
 def problems(evidence):
@@ -51,7 +51,7 @@ def test_false_alarms_are_rare_on_few_rows_and_on_many(sound):
 def test_a_planted_fault_is_flagged_with_its_cure(faulty, name, check, cure):
     findings = checklist(faulty(name))
     assert findings[check].verdict is Verdict.FAIL
-    assert best_cure(findings) == cure
+    assert first_remedy(findings) == cure
     assert {name for finding in findings.values() for name in finding.methods} <= set(choices("method"))
     assert (findings["modes"].verdict is Verdict.FAIL) == (check == "modes")
 

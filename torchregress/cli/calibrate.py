@@ -75,7 +75,8 @@ def _calibration_table(
     table = InputTable.open(source, model, encoder, roles, outcomes, layout)
     roles.features = table.header.require(encoder.columns)
     rows = roles.select(pd.concat(table.batches(outcomes)))
-    rows.extras.pop("weight", None)
+    if model.method.covers != "weight":
+        rows.extras.pop("weight", None)
     rows.notes[:0] = table.notes
     if unlabelled is None:
         return rows, None

@@ -69,6 +69,7 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "output": (str, "predictions.csv", ".csv, .tsv or .parquet"),
         "point": (str, "median", "mean, median or mode; by default as in training"),
         "quantiles": (_numbers, "[0.1,0.9]", "add these, uncalibrated"),
+        "tail_means": (_numbers, "[0.995]", "add the mean beyond these quantiles, uncalibrated"),
         "survival": (_numbers, "[365,730]", "add P(Y > t) at these times, uncalibrated"),
         "log_volume": (_flag, "true", "add the log of the region's volume"),
         "region": (_flag, "true", "add the centre and bounds of each piece of the region"),

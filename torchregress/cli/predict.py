@@ -1,7 +1,7 @@
 """Predicting from a file with a saved model."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -48,6 +48,7 @@ def prediction_table(
     pieces: int = 0,
     survival: Sequence[float] = (),
     ids: pd.DataFrame | None = None,
+    tail_means: Sequence[float] = (),
 ) -> pd.DataFrame:
     """The ids, each target's prediction and interval, what was asked for, and then the flags.
 
@@ -57,18 +58,16 @@ def prediction_table(
         pieces: For how many of the region's pieces to give the centre and bounds.
         survival: The times t at which to give P(Y > t).
         ids: The first columns, for a batch. A table's rows have their own.
+        tail_means: The levels at which to give the mean beyond the quantile.
     """
     batch = model.batch(rows)
     points = model.point(batch)
     lower, upper = model.interval(batch) if model.has_intervals else (points * torch.nan, points * torch.nan)
     ends = {"prediction": points, "lower": lower, "upper": upper}
     columns = _by_target(model, ends)
-    if levels := sorted(set(quantiles)):
-        values = model.quantiles(batch, levels).unbind(1)
-        columns |= _by_target(model, dict(zip((f"q{level}" for level in levels), values, strict=True)))
-    if times := sorted(set(survival)):
-        names = (f"survival{time}".removesuffix(".0") for time in times)
-        columns |= _by_target(model, dict(zip(names, model.survival(batch, times).unbind(1), strict=True)))
+    columns |= _at_each(model, batch, "q", model.quantiles, quantiles)
+    columns |= _at_each(model, batch, "tail_mean", model.tail_means, tail_means)
+    columns |= _at_each(model, batch, "survival", model.survival, survival)
     if model.censored and model.calibrated and model.loss.predicts == "distribution":
         # Censoring can leave the calibrated interval open at one end, where the model still has a view.
         tail = (1 - model.coverage) / 2
@@ -107,6 +106,16 @@ def _by_target(model: Model, values: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
+def _at_each(
+    model: Model, batch: Batch, kind: str, function: Callable[..., Tensor], places: Sequence[float]
+) -> dict[str, Any]:
+    """Each target's column for each level or time, from a function that gives (n, places, d)."""
+    if not (places := sorted(set(places))):
+        return {}
+    names = (f"{kind}{place}".removesuffix(".0") for place in places)
+    return _by_target(model, dict(zip(names, function(batch, places).unbind(1), strict=True)))
+
+
 def _pieces(model: Model, region: Region, count: int) -> dict[str, Any]:
     """The same columns for every batch. The last piece grows to enclose any beyond it."""
     centre, lower, upper = (
@@ -135,6 +144,7 @@ def predict_file(
     region: bool = False,
     pieces: int | None = None,
     survival: Sequence[float] = (),
+    tail_means: Sequence[float] = (),
     device: str = "cpu",
     layout: Layout | None = None,
     own: Mapping[str, Any] | None = None,
@@ -161,7 +171,7 @@ def predict_file(
 
     def predictions() -> Iterator[pd.DataFrame]:
         for rows in batches:
-            frame = prediction_table(model, rows, quantiles, log_volume, pieces, survival)
+            frame = prediction_table(model, rows, quantiles, log_volume, pieces, survival, None, tail_means)
             tally.update(rows=len(frame), far=int(frame["far_outside"].sum()))
             tally.update(open=frame.columns.str.endswith("_uncalibrated_upper").any())
             if "in_region" in frame:

@@ -5,7 +5,7 @@ import textwrap
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,10 +41,17 @@ from torchregress.model import Model
 from torchregress.model.storage import save_model, saved_options
 from torchregress.model.table import TableModel
 from torchregress.report import report_model
-from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion
+from torchregress.report.findings import Finding, Verdict, first_remedy, number, suggestion
 from torchregress.tables import Rows, write_batches
 
-_SCORES = {"log_volume": "log-volume", "rmse": "RMSE", "nll": "NLL", "crps": "CRPS", "pinball": "pinball"}
+_SCORES = {
+    "log_volume": "log-volume",
+    "rmse": "RMSE",
+    "nll": "NLL",
+    "crps": "CRPS",
+    "pinball": "pinball",
+    "gini": "Gini",
+}
 _COLUMNS_SHOWN = 40
 _OF_THE_RUN = ("accelerator", "devices", "progress", "logger", "checkpoint_seconds", "rows_in_memory")
 """The settings of `trainer` that are not handed on to a loaded model's estimator."""
@@ -163,7 +170,7 @@ def _metadata(spec: Spec) -> dict[str, Any]:
 def _group_options(group: str, settings: Spec, usual: Spec) -> Spec:
     """A packaged choice and the changes to it, or else the settings, less those of the user's own class."""
     if "_target_" in settings and group != "method":
-        kept = ("frozen", "mondrian", "law")
+        kept = ("frozen", "mondrian", "law", "by")
         return {f"{group}.{key}": settings[key] for key in kept if settings.get(key)}
     for name in configs.choices(group):
         packaged = usual | configs.read(f"{group}/{name}")
@@ -228,11 +235,17 @@ def _write_coefficients(model: Model, folder: RunFolder, brief: bool) -> None:
     except InputError:
         # Only a linear model of the targets has any.
         return
+    shown = table
+    with suppress(InputError):
+        details = model.coefficient_table()
+        shown = details[["coefficient", "std_error", "lower", "upper", "p_value"]]
+        more = (details.loc[name].drop(columns="coefficient").add_prefix(f"{name}_") for name in table)
+        table = pd.concat([table, *more], axis=1)
     with folder.writing(folders.COEFFICIENTS) as draft:
         write_batches(draft, [table.rename_axis("(term)").reset_index()])
     if not brief:
         title = "Coefficients, on the scale of log y" if model.loss.log_link else "Coefficients"
-        print(f"\n{title}", table.to_string(), sep="\n")
+        print(f"\n{title}", shown.to_string(float_format=number), sep="\n")
 
 
 def summary(
@@ -240,7 +253,7 @@ def summary(
     findings: Mapping[str, Finding] | None = None,
     command: Sequence[str] | None = None,
 ) -> str:
-    """The headline figures of metrics.json, then each problem in the report's findings and one cure.
+    """The headline figures of metrics.json, then each problem in the report's findings and one remedy.
 
     Examples:
         >>> print(summary({"n_test": 600, "n_calibration": 210, "coverage": 0.9, "rmse": 1.25}))
@@ -269,8 +282,8 @@ def summary(
     # These explain a coverage above its range, and name a better method for counts and zeros.
     remarks = [each for key, each in (findings or {}).items() if key in ("coverage", "counts")]
     lines += [("Note", _remark(each)) for each in remarks if each.verdict is Verdict.NOTE]
-    if cure := best_cure(findings or {}):
-        lines.append(("Try", suggestion(cure, command)))
+    if remedy := first_remedy(findings or {}):
+        lines.append(("Try", suggestion(remedy, command)))
     return "\n".join(f"{label:<11}{text}" for label, text in lines if text)
 
 

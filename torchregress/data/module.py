@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from torchregress._utils.errors import InputError
 from torchregress.data.splits import TensorSplits
 from torchregress.data.streaming import Remainder
 from torchregress.model import Model
+from torchregress.model.coefficients import standard_errors
 from torchregress.model.table import TableModel, as_batch, fingerprints
-from torchregress.tables import Encoder, Rows, require_distinct_groups, split_rows
+from torchregress.tables import Encoder, Rows, linear_encoder, require_distinct_groups, split_rows
 
 
 class RegressionDataModule(TensorSplits):
@@ -28,6 +30,7 @@ class RegressionDataModule(TensorSplits):
         test_fraction, validation_fraction, folds, calibrate, seed: As in `split_rows`.
         by_group: Whether each group gets its own threshold, and so runs through every part.
         linear: Whether to encode for a linear model, whose coefficients keep their meaning.
+        base: That model's base levels, as for `backbone.base`.
 
     Attributes:
         encoder: What turns the features into inputs.
@@ -52,6 +55,7 @@ class RegressionDataModule(TensorSplits):
         calibrate: bool = True,
         by_group: bool = False,
         linear: bool = False,
+        base: object = None,
         seed: int = 0,
     ) -> None:
         if linear and rest is not None:
@@ -72,7 +76,8 @@ class RegressionDataModule(TensorSplits):
             seed=seed,
         )
         seen, self.calibration, self.test = rows[split.train], rows[split.calibration], rows[split.test]
-        self.encoder = Encoder.fit(seen.features, y=seen.y, linear=linear) if rows.inputs is None else None
+        encode = partial(linear_encoder, base=base) if linear else Encoder.fit
+        self.encoder = encode(seen.features, seen.y) if rows.inputs is None else None
         self.fingerprints = fingerprints(seen, self.encoder)
         super().__init__(as_batch(rows, self.encoder), split, rows.targets, seed)
         if self.encoder is not None:
@@ -89,5 +94,7 @@ class RegressionDataModule(TensorSplits):
         return ((as_batch(rows, self.encoder), torch.tensor(folds)) for rows, folds in parts)
 
     def wrap(self, model: Model) -> TableModel:
+        if model.method.linear and self.encoder is not None:
+            model.metadata["standard_errors"] = standard_errors(model, self.encoder, self.seen)
         streamed = {} if self._rest is None else {"rows": self.n_training}
         return TableModel.of(model, self.encoder, self.fingerprints | streamed)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from torchregress._utils import sampling
+from torchregress.distributions.family import Family
 from torchregress.distributions.law import Law, gauss_hermite
 
 
@@ -67,6 +68,14 @@ class Ensemble(Law):
     def cdf(self, value: Tensor) -> Tensor:
         return cdf_anywhere(self.members, self.broadcast(value).to(self.outputs).unsqueeze(-3)).mean(-3)
 
+    def log_survival(self, value: Tensor) -> Tensor:
+        value = self.broadcast(value).to(self.outputs.device, torch.float64).unsqueeze(-3)
+        if isinstance(self.members, Family):
+            each = self.members.log_survival(value)
+        else:
+            each = (-cdf_anywhere(self.members, value).clamp(max=1)).log1p()
+        return _log_mean(each, -3)
+
     def icdf(self, value: Tensor) -> Tensor:
         value = self.broadcast(value).to(self.outputs.device)
         if len(self.outputs) == 1 and defines(self.members, "icdf"):
@@ -106,6 +115,12 @@ class Ensemble(Law):
         levels = levels.to(self.outputs.device).expand(len(levels), *self.members.batch_shape)
         apart = Ensemble(self.family, self.outputs.flatten(0, 1)[None])
         return apart.icdf(levels.flatten(1, 2)).view(levels.shape)
+
+
+def _log_mean(logs: Tensor, axis: int) -> Tensor:
+    """The log of the mean of probabilities, which keeps the digits of their distance from 1 too."""
+    far = logs.logsumexp(axis) - math.log(logs.shape[axis])
+    return far.where(far < -1, logs.expm1().mean(axis).log1p())
 
 
 def defines(distribution: Distribution, method: str) -> bool:

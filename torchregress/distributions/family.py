@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
-from torch.nn.functional import softplus
+from torch.nn.functional import logsigmoid, softplus
 from torch.special import gammainc, log_ndtr
 
 LOG_LIMIT = 40.0
@@ -40,6 +40,10 @@ class Family(Distribution):
             return self.log_density(value)
         outside = ~(self.support.check(value) | value.isnan()) | value.isinf()
         return self.log_density(value.masked_fill(outside, 1)).masked_fill(outside, -math.inf)
+
+    def log_survival(self, value: Tensor) -> Tensor:
+        """log P(Y > value), as accurate as the type of `value` allows."""
+        return (-self.cdf(value).clamp(max=1)).log1p()
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         with torch.no_grad():
@@ -294,6 +298,60 @@ class InverseGaussian(Amount):
         half = self.blank(sample_shape).normal_().square() * self.phi * self.mu / 2
         root = 1 + half + (half * (half + 2)).sqrt()
         return (self.mu * root.where(torch.rand_like(root) < 1 / (1 + root), 1 / root)).to(self.like)
+
+
+class Burr(Family):
+    """Burr's type XII distribution, P(Y > y) = (1 + (y/s)ᶜ)^(-α/c), given by its mean.
+
+    The tail falls as y to the power -α, and moments exist below that order. c = 1 is the Pareto distribution
+    of the second kind, and α → ∞ the Weibull. It is worked in float64.
+
+    Args:
+        log_mean: The log of the mean.
+        log_shape: log c.
+        tail_index: α > 1.
+
+    Examples:
+        >>> Burr(torch.tensor(0.0), torch.tensor(0.0), torch.tensor(2.0)).cdf(torch.tensor(1.0))
+        tensor(0.7500)
+    """
+
+    support = constraints.positive
+
+    def __init__(self, log_mean: Tensor, log_shape: Tensor, tail_index: Tensor) -> None:
+        super().__init__(log_mean, log_shape, tail_index)
+        self.c, self.alpha = log_shape.double().exp(), tail_index.double()
+        self.k = self.alpha / self.c
+        self.log_scale = self.like.double() - self.log_moment(1)
+
+    def log_moment(self, order: int) -> Tensor:
+        """log E[(Y / s)^order]."""
+        finite = (self.k - order / self.c).lgamma() + (1 + order / self.c).lgamma() - self.k.lgamma()
+        return finite.where(self.alpha > order, math.inf)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.like.exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean.square() * (self.log_moment(2) - 2 * self.log_moment(1)).expm1().to(self.like)
+
+    def log_density(self, value: Tensor) -> Tensor:
+        log_y = value.double().log()
+        z = self.c * (log_y - self.log_scale)
+        return rounded(self.alpha.log() + z - log_y + (self.k + 1) * logsigmoid(-z), value, self.like)
+
+    def log_survival(self, value: Tensor) -> Tensor:
+        z = self.c * (value.double().clamp(min=0).log() - self.log_scale)
+        return rounded(self.k * logsigmoid(-z), value, self.like)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return -self.log_survival(value).expm1()
+
+    def icdf(self, value: Tensor) -> Tensor:
+        odds = (-(-value.double()).log1p() / self.k).expm1()
+        return rounded((self.log_scale + odds.log() / self.c).exp(), value, self.like)
 
 
 class Tweedie(Amount):

@@ -14,6 +14,7 @@ from torchregress._utils.batches import chunks
 from torchregress._utils.conformal import require_levels
 from torchregress._utils.errors import InputError
 from torchregress._utils.numerics import pattern_search
+from torchregress.distributions import tails
 from torchregress.distributions.roots import invert_cdf
 
 if TYPE_CHECKING:
@@ -113,6 +114,25 @@ class Law(Distribution):
         require_levels(levels)
         return self.icdf(torch.tensor(levels, dtype=torch.float64)[:, None, None]).transpose(0, 1)
 
+    def tail_mean(self, levels: Sequence[float]) -> Tensor:
+        """Each target's mean beyond a quantile: the expected shortfall, or tail value at risk.
+
+        At level α it is Q(α) + E (Y - Q(α))₊ / (1 - α), which is the mean of the quantiles above α. For a
+        density that is E[Y | Y > Q(α)]. It is infinite where the distribution has no mean.
+
+        Returns:
+            Shape (n, levels, d).
+
+        Examples:
+            >>> from torchregress.distributions import as_law
+            >>> normal = as_law(torch.distributions.Normal(torch.zeros(1), 1))
+            >>> round(normal.tail_mean([0.975]).item(), 3)
+            2.338
+        """
+        require_levels(levels)
+        parts = (part for _, part in self.blocks(tails.NODES))
+        return torch.cat([torch.stack([tails.tail_mean(part, each) for each in levels], 1) for part in parts])
+
     def transformed(self, scaler: "TargetScaler") -> "Law":
         """The distribution of `scaler.decode(Y)`: this one in the user's units and float64."""
         # The wrapper is a subclass of this class.
@@ -192,6 +212,10 @@ class Law(Distribution):
         return self._by_blocks(
             value, self.resolution, lambda law, y: _empirical_cdf(law.points(law.resolution), y)
         )
+
+    def log_survival(self, value: Tensor) -> Tensor:
+        """log P(Y > value) for each target, in float64. Override it to stay accurate far into the tail."""
+        return (-self.cdf(value).double().clamp(max=1)).log1p()
 
     def cdf_below(self, value: Tensor) -> Tensor:
         """P(Y < value), which falls short of `cdf` by the probability of the value itself."""

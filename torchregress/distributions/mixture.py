@@ -133,6 +133,13 @@ class GaussianMixture(Law):
         tails = (centres - value.to(centres).unsqueeze(-1)).mul_(slopes).clamp_(max=limit).erfc_()
         return tails.mul_(weights).sum(-1).clamp(max=1).masked_fill(value.to(centres).isneginf(), 0)
 
+    def log_survival(self, value: Tensor) -> Tensor:
+        centres, slopes, weights = (each.double() for each in self._marginals)
+        z = (value.to(centres).unsqueeze(-1) - centres) * slopes
+        weights = weights / weights.sum(-1, keepdim=True)
+        below, above = ((side.erfc() * weights).sum(-1) / 2 for side in (-z, z))
+        return above.log().where(above < 0.5, (-below).log1p())
+
     def guess(self, level: Tensor) -> tuple[Tensor, Tensor]:
         """A few Newton steps on Φ⁻¹(CDF), which leave the slower, guarded search little to do."""
         centres, slopes, weights = self._marginals

@@ -140,6 +140,11 @@ class Transformed(WrappedLaw):
         value = self.broadcast(value).to(self.scaler.centre)
         return self._within_range(value, self.base.cdf(self.scaler.encode(value)))
 
+    def log_survival(self, value: Tensor) -> Tensor:
+        if self.has_point_masses or self.scaler.range.opened:
+            return super().log_survival(value)
+        return self.base.log_survival(self.scaler.encode(self.broadcast(value)))
+
     def icdf(self, value: Tensor) -> Tensor:
         return super().icdf(self.broadcast(value).to(self.scaler.centre))
 
@@ -233,6 +238,9 @@ class Deferred(WrappedLaw):
 
     def cdf(self, value: Tensor) -> Tensor:
         return self._by_blocks(value, 1, lambda law, y: law.cdf(y))
+
+    def log_survival(self, value: Tensor) -> Tensor:
+        return self._by_blocks(value, 1, lambda law, y: law.log_survival(y))
 
     def cdf_below(self, value: Tensor) -> Tensor:
         return self._by_blocks(value, 1, lambda law, y: law.cdf_below(y))

@@ -12,6 +12,7 @@ from torchregress.losses.censored import (
 )
 from torchregress.losses.conformance import check_loss
 from torchregress.losses.counts import (
+    BurrLoss,
     GammaLoss,
     InverseGaussianLoss,
     NegativeBinomialNLLLoss,
@@ -62,6 +63,7 @@ __all__ = [
     "AnchoredMixtureLoss",
     "BarronLoss",
     "BetaNLLLoss",
+    "BurrLoss",
     "CauchyLoss",
     "CensoredGaussianNLLLoss",
     "CensoredQuantileLoss",

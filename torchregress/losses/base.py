@@ -48,6 +48,8 @@ class Loss(Resizable):
         monotone: Whether a monotone backbone makes its predictions monotone.
         mass_at_zero: Whether its distribution gives a target of exactly 0 a probability.
         exact_gradient: Whether its gradient is that of its value. It is not if a term is detached by design.
+        variance_power: p, if its locations are fitted as by a generalised linear model whose variance is a
+            free multiple of the mean to the power p. It decides a linear model's standard errors.
         contrastive: Whether it fits a distribution by comparing rows, and so is not that one's likelihood.
         members: The size of the ensemble, if the loss holds weights for each member.
         objective_type: The `Objective` that trains it as a method.
@@ -67,6 +69,7 @@ class Loss(Resizable):
     monotone: bool = True
     mass_at_zero: bool = False
     exact_gradient: bool = True
+    variance_power: float | None = None
     contrastive: bool = False
     members: int | None = None
     objective_type: type[Objective] = Objective

@@ -13,6 +13,7 @@ from torchregress._utils.precision import delivered, has_float64, origin, portab
 from torchregress._utils.registry import register
 from torchregress.distributions.family import (
     LOG_LIMIT,
+    Burr,
     Count,
     Family,
     Gamma,
@@ -27,6 +28,9 @@ from torchregress.losses.base import Likelihood, common_dtype, parts, same_shape
 from torchregress.losses.objective import Network, Objective, average, least_squares
 
 DISPERSION_ROWS = 20_000
+
+_SHAPES, _TAILS = (-3.0, 12.0), (-3.0, 14.0)
+"""The limits of a Burr distribution's log c and log(α - 2)."""
 
 
 class RateObjective(Objective):
@@ -127,6 +131,7 @@ class TweedieLoss(RateLoss):
         self.p = p
         self.mass_at_zero = 1 <= p < 2
         if p != 1:
+            self.variance_power = p
             self.support = (
                 constraints.positive if p >= 2 else constraints.nonnegative if p else constraints.real
             )
@@ -208,6 +213,51 @@ class InverseGaussianLoss(TweedieLoss):
 
     def __init__(self, reduction: str = "mean") -> None:
         super().__init__(3, reduction)
+
+
+class BurrObjective(DevianceObjective):
+    """Fits the shape and the tail index in the dispersion's place."""
+
+    loss: "BurrLoss"
+
+    def fit_dispersion(self, log_mean: Tensor, batch: Batch) -> Tensor:
+        """Each target's most likely log c and log(α - 2), (2, d), given the log means, (n, d)."""
+        from scipy.optimize import minimize
+
+        def cost(parameters: Any, j: int) -> float:
+            distribution = self.loss.family(log_mean[:, j], log_mean.new_tensor(parameters))
+            return -average(distribution.log_density(batch["y"][:, j].double()), batch).item()
+
+        # A log-logistic distribution of this shape has the spread of the logarithms.
+        shapes = (math.pi / math.sqrt(3) / (batch["y"].log() - log_mean).std(0)).log().clamp(*_SHAPES)
+        fits = (
+            minimize(cost, [shape, max(shape, 0)], args=(j,), bounds=[_SHAPES, _TAILS])
+            for j, shape in enumerate(shapes.tolist())
+        )
+        return log_mean.new_tensor([fit.x.tolist() for fit in fits]).T
+
+
+@register
+class BurrLoss(GammaLoss):
+    """The Gamma deviance for the mean, with Burr's heavy-tailed distribution around it, for claim sizes.
+
+    As a method it has the means of `GammaLoss`, whose total is the actual one. It then fits the shape c and
+    the tail index α by maximum likelihood, with α above 2, since a deviance presumes a variance.
+
+    Examples:
+        >>> BurrLoss()(torch.tensor([2.0]).log(), torch.tensor([3.0]))
+        tensor(0.0945)
+    """
+
+    objective_type = BurrObjective
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        # The exponential distribution, as for a Gamma whose dispersion is not fitted yet.
+        self.log_dispersion = torch.tensor([[0.0], [_TAILS[1]]])
+
+    def family(self, log_mean: Tensor, log_dispersion: Tensor) -> Family:
+        return Burr(log_mean, log_dispersion[0], 2 + log_dispersion[1].exp())
 
 
 class CountLoss(RateLoss):

@@ -55,6 +55,7 @@ class GaussianNLLLoss(Likelihood):
         if not min_variance > 0 or not (fixed_variance is None or fixed_variance > 0):
             raise InputError("fixed_variance and min_variance must be positive.")
         self.fixed_variance, self.min_variance = fixed_variance, min_variance
+        self.variance_power = 0 if fixed_variance is None else None
 
     def distribution(self, outputs: Any) -> Gaussian:
         if self.fixed_variance is not None:

@@ -186,6 +186,7 @@ class AnchoredMixtureLoss(Loss):
         self.d, self.K, self.precision = d, K, PrecisionFactor(d, mode, rank)
         self.sizes = [d, d, K, K * d, K * self.precision.size]
         self.gain = 1 / d
+        self.variance_power = 0 if K == 1 else None
         self.register_buffer("whitener", torch.eye(d))
 
     def n_outputs(self, d: int) -> int:

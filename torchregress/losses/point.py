@@ -55,6 +55,8 @@ class MSELoss(PointLoss):
         tensor(3.)
     """
 
+    variance_power = 0
+
     def penalty(self, y_pred: Tensor, target: Tensor) -> Tensor:
         return nn.functional.mse_loss(*common_dtype(y_pred, target), reduction="none")
 

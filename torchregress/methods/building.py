@@ -35,6 +35,7 @@ def build_method(config: Config) -> Method:
         "point_masses",
         "calibrate",
         "by_group",
+        "covers",
         "frozen",
         "seed",
     )

@@ -113,6 +113,7 @@ class Config:
     point_masses: bool
     calibrate: bool
     by_group: bool
+    covers: str | None
     frozen: bool
     seed: int
     trainer: TrainerConfig
@@ -140,6 +141,7 @@ class Config:
         method, backbone, calibration = (dict(spec[group]) for group in ("method", "backbone", "calibration"))
         flags = {key: method.pop(key) for key in ("members", "bend", "point_masses")}
         flags |= {"by_group": calibration.pop("mondrian"), "frozen": backbone.pop("frozen", False)}
+        flags["covers"] = calibration.pop("by")
         name, region = method.pop("name", None), method.pop("region", "JointBox")
         if "loss" not in method and "_target_" not in method:
             raise InputError("A method needs a loss: a registered name, or {_target_: your class}.")
@@ -240,7 +242,7 @@ def _check_keys(spec: Spec) -> None:
     calibration = spec["calibration"]
     name = None if "_target_" in calibration else calibration["name"]
     if name == "auto":
-        _refuse_others(spec, "calibration", {"mondrian", "law"})
+        _refuse_others(spec, "calibration", {"mondrian", "law", "by"})
     elif name != "none":
         _refuse_own_region(spec["method"])
     given = [key for key, value in calibration.items() if key != "name" and value not in (None, False)]

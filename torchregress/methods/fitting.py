@@ -106,6 +106,7 @@ def split_data(
     """
     split = split_settings(method, settings)
     if isinstance(data, Rows):
+        split["base"] = method.backbone.arguments.get("base") if method.linear else None
         return RegressionDataModule(data, rest, by_group=method.by_group, linear=method.linear, **split)
     if devices.rank() % settings.devices == 0:
         data.prepare_data()
@@ -226,7 +227,7 @@ def _choose(setup: Setup, stages: Stages, plan: Budget) -> tuple[Method, dict[st
     method = settled(setup.method, plan.width, chosen)
     method = setup.for_a_network(method) if nonlinear else method
     arguments = {**method.loss.arguments, **method.backbone.arguments}
-    names = ("K", *({} if method.own_backbone else method.backbone.kind.candidates))
+    names = ("K", "penalty", *({} if method.own_backbone else method.backbone.kind.candidates))
     return method, {key: arguments[key] for key in names if key in arguments}
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torchregress._utils.batches import Batch, size, subsample
 from torchregress._utils.errors import InputError
 from torchregress.data.splits import Splits
+from torchregress.methods.penalty import with_chosen_penalty
 from torchregress.methods.start import choose_components, component_counts, fit_start
 from torchregress.model import Method, Model, Schema, checks
 from torchregress.model.embedding import Embedding, input_facts
@@ -70,6 +71,8 @@ class Setup:
         if self.chooses_components:
             K = choose_components(subsample(self.sample.rows, START_ROWS))
             self.method = replace(method, loss=method.loss.with_arguments(K=K))
+        if method.linear and method.backbone.arguments.get("penalty") == "cv":
+            self.method = with_chosen_penalty(self)
 
     @property
     def notes(self) -> list[str]:

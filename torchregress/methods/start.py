@@ -51,7 +51,7 @@ def fit_start(
 
     Args:
         first: The slopes and intercepts of `loss.start`.
-        exact: Whether to converge without a penalty. Otherwise a ridge penalty is chosen from the data.
+        exact: Whether to converge, under the backbone's own `penalty`. Otherwise one is chosen from the data.
     """
     members = backbone.members
     dtype = torch.float64 if exact else torch.float32
@@ -68,7 +68,9 @@ def fit_start(
         gain, curvature, steps = _newton(
             lambda shift: objective(slopes, intercepts + shift)[0], intercepts, locations
         )
-    penalty = x.new_zeros(locations) if exact else ridge(x, x @ slopes[0] + steps)[2] / len(x)
+    penalty = (
+        x.new_full((locations,), backbone.penalty) if exact else ridge(x, x @ slopes[0] + steps)[2] / len(x)
+    )
 
     # In these coordinates the problem is close to isotropic, so L-BFGS needs few iterations.
     spectrum, basis = torch.linalg.eigh(x.double().T @ x.double() / len(x))

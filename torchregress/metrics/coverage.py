@@ -17,9 +17,14 @@ from torchregress.regions import Box, Region
 
 @on_any_device
 def joint_coverage(
-    prediction: Intervals, target: Tensor, level: float | None = None, *, reduction: Reduction = "mean"
+    prediction: Intervals,
+    target: Tensor,
+    level: float | None = None,
+    *,
+    reduction: Reduction = "mean",
+    weights: Tensor | None = None,
 ) -> Tensor:
-    """The proportion of rows whose targets all lie in the region at once.
+    """The proportion of rows whose targets all lie in the region at once, or that of their `weights`, (n,).
 
     Examples:
         >>> box, y = (torch.zeros(2, 2), torch.ones(2, 2)), torch.tensor([[0.5, 0.5], [0.5, 2.0]])
@@ -27,11 +32,13 @@ def joint_coverage(
         (0.5, [1.0, 0.5])
     """
     if not isinstance(prediction, Region):
-        return reduce(marginal_coverage(prediction, target, level, reduction="none").all(1), reduction)
+        return reduce(
+            marginal_coverage(prediction, target, level, reduction="none").all(1), reduction, weights
+        )
     target = _observed(target)
     covered = prediction.contains(target)
     matched(covered, target[:, 0])
-    return reduce(covered, reduction)
+    return reduce(covered, reduction, weights)
 
 
 @on_any_device

@@ -21,11 +21,16 @@ Intervals = tuple[Tensor, Tensor] | Region | Distribution | Quantiles
 DRAWS = 256
 
 
-def reduce(rows: Tensor, reduction: Reduction) -> Tensor:
+def reduce(rows: Tensor, reduction: Reduction, weights: Any = None) -> Tensor:
     if reduction not in ("mean", "none"):
         raise unknown("reduction", reduction, ["mean", "none"])
     rows = portable(rows)
-    return rows if reduction == "none" else rows.double().mean(0)
+    if reduction == "none" or weights is None:
+        return rows if reduction == "none" else rows.double().mean(0)
+    weights = matched(rows.reshape(len(rows), -1)[:, 0], weights)[1][:, 0]
+    if not (weights.isfinite().all() and (weights >= 0).all() and weights.any()):
+        raise InputError("Weights must be finite and not negative, and some must be positive.")
+    return (weights / weights.sum()) @ rows.double()
 
 
 def columns(values: Any) -> Tensor:

@@ -18,7 +18,7 @@ from torchregress._utils.precision import (
     keeping_float64,
     portable,
 )
-from torchregress.metrics import calibration, conditional, coverage, scores
+from torchregress.metrics import calibration, conditional, coverage, scores, tariff
 from torchregress.metrics.inputs import as_point, check_level, columns, matched
 
 
@@ -288,36 +288,90 @@ class CoverageByGroup(Ratio):
 
 
 class StoredRows(Float64Metric):
-    """For slices that depend on all the rows, so that no sum can stand for them."""
+    """For a metric that depends on all the rows at once, so that no sum can stand for them."""
 
     full_state_update = False
     is_differentiable = False
     values: list[Tensor]
     count: Tensor
 
-    def __init__(self, level: float | None, **kwargs: Any) -> None:
+    def __init__(self, settings: object = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.level = level
         self.add_state("values", [], "cat")
         self.add_state("count", torch.tensor(0), "sum")
-        _keep_apart(self, level)
+        _keep_apart(self, settings)
         # A rank with no rows sends a flat placeholder of this dtype, which the others' rows must match.
         self.set_dtype(torch.float64)
 
-    def store(self, prediction: Any, target: Tensor, beside: Tensor) -> None:
-        covered = coverage.joint_coverage(prediction, target, self.level, reduction="none")
-        self.values.append(torch.cat([portable(covered)[:, None], columns(beside).detach()], 1).flatten())
-        self.count = self.count + len(covered)
+    def add_rows(self, *parts: Any) -> None:
+        """Keep some rows' values, each part (n,) or (n, k)."""
+        self.values.append(torch.cat([columns(part).detach() for part in parts], 1).flatten())
+        self.count = self.count + len(parts[0])
 
-    def stored(self) -> tuple[Tensor, Tensor]:
-        """Whether each row is covered, and its values, in an order that ignores batches and ranks."""
+    def rows(self) -> Tensor:
+        """All rows, in an order that ignores batches and ranks."""
         rows = dim_zero_cat(self.values).view(int(self.count), -1)
         for column in range(rows.shape[1]):
             rows = rows[rows[:, column].argsort(stable=True)]
+        return rows
+
+
+class OfAllRows(StoredRows):
+    """`function(prediction, target, third, **options)` of all rows, for one target and a point prediction."""
+
+    higher_is_better: bool | None = True
+    function: Callable[..., Tensor]
+
+    def __init__(self, options: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(options, **kwargs)
+        self.options = options
+
+    def update(self, prediction: Any, target: Tensor, exposure: Tensor | None = None) -> None:
+        given = [as_point(portable(prediction)), target, *([] if exposure is None else [exposure])]
+        parts = matched(*given)
+        if parts[0].shape[1] != 1:
+            raise InputError(f"{type(self).__name__} takes one target. Pass one column at a time.")
+        self.add_rows(*parts)
+
+    def compute(self) -> Tensor:
+        return self.result(type(self).function(*self.rows().T, **self.options))
+
+
+class Gini(OfAllRows):
+    """`gini`, from `update(prediction, target, exposure=None)`."""
+
+    function = tariff.gini
+
+    def __init__(self, normalized: bool = False, **kwargs: Any) -> None:
+        super().__init__({"normalized": normalized}, **kwargs)
+
+
+class Lift(OfAllRows):
+    """`lift`, from `update(prediction, target, exposure=None)`."""
+
+    function = tariff.lift
+
+    def __init__(self, bands: int = 10, **kwargs: Any) -> None:
+        super().__init__({"bands": bands}, **kwargs)
+
+
+class CoverageOfRows(StoredRows):
+    """For slices of coverage that depend on all the rows."""
+
+    def __init__(self, level: float | None, **kwargs: Any) -> None:
+        super().__init__(level, **kwargs)
+        self.level = level
+
+    def store(self, prediction: Any, target: Tensor, beside: Tensor) -> None:
+        self.add_rows(coverage.joint_coverage(prediction, target, self.level, reduction="none"), beside)
+
+    def stored(self) -> tuple[Tensor, Tensor]:
+        """Whether each row is covered, and its values."""
+        rows = self.rows()
         return rows[:, 0].bool(), rows[:, 1:]
 
 
-class CoverageBySize(StoredRows):
+class CoverageBySize(CoverageOfRows):
     """The coverages of `coverage_by_size`, from the smallest regions to the largest."""
 
     def __init__(self, bins: int = 5, level: float | None = None, **kwargs: Any) -> None:
@@ -331,7 +385,7 @@ class CoverageBySize(StoredRows):
         return self.result(conditional.coverage_by_size(*self.stored(), self.bins).coverage)
 
 
-class WorstSlabCoverage(StoredRows):
+class WorstSlabCoverage(CoverageOfRows):
     """The coverage of `worst_slab_coverage`."""
 
     higher_is_better = True

@@ -36,6 +36,7 @@ def check_training(method: Method, loss: Loss, rows: Batch, targets: Sequence[st
     check_targets(method, loss, rows, targets)
     _check_calibrator(method, loss, "lower" in rows)
     _check_recalibration(method, loss, rows)
+    coverage_weights(method, rows)
     if (constant := (rows["y"] == rows["y"][:1]).all(0)).any():
         name = targets[int(constant.nonzero()[0])]
         raise InputError(f"Target {name!r} is the same in all training rows: nothing to predict.")
@@ -110,6 +111,17 @@ def check_rows_to_recalibrate(method: Method, rows: Batch) -> None:
         raise InputError(
             f"{method.recalibration.name} needs {needed} calibration rows, but got {size(rows)}. Add rows."
         )
+
+
+def coverage_weights(method: Method, rows: Batch) -> Tensor | None:
+    """What each row counts for in the coverage, (n,), unless all count alike."""
+    if method.covers is not None and method.covers not in rows:
+        argument = "sample_weight" if method.covers == "weight" else method.covers
+        raise InputError(
+            f"calibration.by={method.covers} needs each row's {method.covers}. "
+            f"Give dataset.{method.covers}, or {argument}=."
+        )
+    return None if method.covers is None else rows[method.covers]
 
 
 def require_groups(rows: Batch) -> np.ndarray:

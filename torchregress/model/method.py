@@ -143,6 +143,7 @@ class Method:
         point_masses: Whether values that many rows share get a probability of their own.
         calibrate: Whether a fit holds rows out to calibrate on.
         by_group: Whether each group has its own threshold.
+        covers: "weight" or "exposure", if the coverage is a proportion of that and not of the rows.
         frozen: Whether a user's own backbone keeps its weights.
         seed: That of the first weights and of the split.
 
@@ -170,6 +171,7 @@ class Method:
     by_group: bool = False
     frozen: bool = False
     seed: int = 0
+    covers: str | None = None
 
     def __post_init__(self) -> None:
         if self.point not in (points := ("mean", "median", "mode")):
@@ -180,6 +182,8 @@ class Method:
             raise InputError(
                 f"A calibrator must be a subclass of Calibrator, which {self.calibrator.name} is not."
             )
+        if self.covers not in (None, *(measures := ("weight", "exposure"))):
+            raise unknown("calibration.by", self.covers, measures)
         if self.frozen and not self.own_backbone:
             raise InputError("Only a backbone of your own can be frozen. Leave out backbone.frozen.")
 

@@ -17,7 +17,7 @@ from torchregress._utils.errors import InputError, check_coverage
 from torchregress.calibration import CTI, Calibrator, JointBox
 from torchregress.distributions import GaussianMixture, Law
 from torchregress.distributions.mixed import Dequantised, WithPointMasses
-from torchregress.model.checks import check_calibration_rows, check_targets, require_groups
+from torchregress.model.checks import check_calibration_rows, check_targets, coverage_weights, require_groups
 from torchregress.model.embedding import Embedding
 from torchregress.model.method import Method, box_levels
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor, Schema
@@ -117,6 +117,10 @@ class Model(Predictor):
         check_targets(self.method, self.loss, batch, self.targets)
         check_calibration_rows(self.method, batch, coverage)
         shift = {"weights": shift_weights}
+        if self.method.covers and (shift_weights is not None or unlabelled is not None):
+            raise InputError(
+                "A model with calibration.by cannot also be weighted for a shift. Leave that out."
+            )
         if unlabelled is not None:
             shift["unlabelled"] = self.batch(unlabelled)["x"]
         changed = [self.recalibration, self.masses, self.joint_box, self.region_calibrator]
@@ -168,7 +172,9 @@ class Model(Predictor):
     def unbounded_share(self, rows: Any, shift_weights: Any = None) -> float:
         """The proportion of these rows that are unbounded, because of their group or their shift weight."""
         batch = self.batch(rows)
-        return self.box_calibrator.unbounded_share(size(batch), weights=shift_weights, **self._facts(batch))
+        return self.box_calibrator.unbounded_share(
+            size(batch), weights=self._new_weights(batch, shift_weights), **self._facts(batch)
+        )
 
     @torch.no_grad()
     def context(self, outputs: Tensor) -> Tensor:
@@ -179,7 +185,9 @@ class Model(Predictor):
 
     def _region(self, calibrator: Calibrator, batch: Batch, shift_weights: Any) -> Region:
         scored = self._scored(calibrator, self.inputs(batch))
-        region = calibrator.predict_region(scored, weights=shift_weights, **self._facts(batch))
+        region = calibrator.predict_region(
+            scored, weights=self._new_weights(batch, shift_weights), **self._facts(batch)
+        )
         if self.masses is not None:
             return Collapsed(region, self.masses, size(batch))
         if self._in_training_units(calibrator):
@@ -203,6 +211,8 @@ class Model(Predictor):
 
     def _calibrate(self, batch: Batch, coverage: float, shift: dict[str, Any]) -> None:
         inputs, given = self.inputs(batch), self._facts(batch) | shift
+        if self.method.covers:
+            given["weights"] = coverage_weights(self.method, batch)
         y = self.scaler.range.stand_in(batch["y"].to(self.scaler.centre))
         if "lower" in batch:
             lower, upper = (batch[end].to(y) for end in ("lower", "upper"))
@@ -232,6 +242,14 @@ class Model(Predictor):
         else:
             prediction = self._prediction(inputs)
         return prediction if prediction.kind in calibrator.accepts else prediction.point()
+
+    def _new_weights(self, batch: Batch, shift_weights: Any) -> Any:
+        """Under coverage by weight a new row counts as the heaviest so far, and so needs no weight."""
+        if self.method.covers is None:
+            return shift_weights
+        if shift_weights is not None:
+            raise InputError("A model with calibration.by takes no shift_weights. Leave them out.")
+        return self.box_calibrator.weights.max().expand(size(batch))
 
     def _facts(self, batch: Batch) -> dict[str, Any]:
         groups = require_groups(batch) if self.method.by_group else None

@@ -171,6 +171,10 @@ class Predictor(nn.Module):
             raise InputError("This method predicts no expectiles. Use method=expectile.")
         return self.predict(rows).quantile(levels)
 
+    def tail_means(self, rows: Any, levels: list[float]) -> Tensor:
+        """Each target's mean beyond its quantile at each level, uncalibrated: (n, levels, d)."""
+        return self.law(rows).tail_mean(levels)
+
     def survival(self, rows: Any, times: list[float]) -> Tensor:
         """P(Y > t) under the model's own distribution, uncalibrated: (n, times, d)."""
         at = torch.tensor(times, dtype=torch.float64, device=self.device)

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
-from torchregress.distributions import Law
-from torchregress.losses import Likelihood
+from torchregress.model.coefficients import coefficient_table, coefficients
 from torchregress.model.method import Method
 from torchregress.model.model import Model
 from torchregress.tables import Encoder, Header, Rows, originals, require_distinct_groups
@@ -61,34 +60,22 @@ class TableModel(Model):
             _require_unseen(self.fingerprints, _checksums(rows, self.encoder))
         self.calibrate(rows, coverage, **shift)
 
-    @torch.no_grad()
     def coefficients(self) -> pd.DataFrame:
         """A linear model in the user's units, with a row for each term and a column for each target.
 
         Methods for counts, amounts and times give them on the scale of log y. Quantiles have a column for
         each target and level. For a target with point masses they approximate the average partial effects.
         """
+        return coefficients(self, self._linear_encoder())
+
+    def coefficient_table(self, level: float = 0.95) -> pd.DataFrame:
+        """The `coefficients` with standard errors, intervals at a `level` and p-values."""
+        return coefficient_table(self, self._linear_encoder(), level)
+
+    def _linear_encoder(self) -> Encoder:
         if not self.method.linear or self.encoder is None:
             raise InputError("Only a linear model of a table has coefficients. Use backbone=linear.")
-        backbone, loss, targets = self.backbone, self.loss, self.targets
-        slopes, intercepts = backbone.slopes.double().mean(0), backbone.intercepts.double().mean((0, 1))
-        slopes, intercepts = self.objective.effects(slopes, intercepts[: slopes.shape[1]])
-        if not isinstance(loss, Likelihood) and isinstance(law := loss.predict(backbone.intercepts), Law):
-            # A mixture or a flow is not centred on its location.
-            intercepts = law.mean[0].double()
-        names = [
-            f"{name} at {level:g}" for level in getattr(loss, "levels", ()) for name in targets
-        ] or targets
-        if slopes.shape[1] != len(names):
-            raise InputError("This method's prediction is not linear in the features. Use method=gaussian.")
-        line = (self.scaler.centre, self.scaler.spread) if self.masses is None else self.masses.line
-        centre, spread = (part.repeat(len(names) // len(targets)) for part in line)
-        if loss.log_link:
-            intercepts = intercepts + spread.log()
-        else:
-            slopes, intercepts = spread * slopes, centre + spread * intercepts
-        terms = self.encoder.coefficients(slopes.numpy(force=True), intercepts.numpy(force=True))
-        return pd.DataFrame.from_dict(terms, orient="index", columns=names)
+        return self.encoder
 
 
 def as_batch(rows: Rows, encoder: Encoder | None) -> Batch:

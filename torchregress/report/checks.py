@@ -56,7 +56,8 @@ def _judge_coverage(evidence: Evidence) -> Finding:
     surely, possibly = (count / n for count in evidence.tally[:2])
     low, high = metrics.coverage_range(evidence.n_calibration, n, evidence.coverage)
     held = f"{possibly:.1%}" if surely == possibly else f"between {surely:.1%} and {possibly:.1%}"
-    text = f"The regions hold {held} of {n:,} test targets. Chance alone allows {low:.1%} to {high:.1%}."
+    whole = f"the test {evidence.covers}, worth {n:,} rows" if evidence.covers else f"{n:,} test targets"
+    text = f"The regions hold {held} of {whole}. Chance alone allows {low:.1%} to {high:.1%}."
     if possibly < low:
         if evidence.n_calibration is None:
             return failed(f"{text} They are not calibrated: train with calibration=auto.")

@@ -18,14 +18,16 @@ from torchregress._utils.errors import InputError
 from torchregress.methods.building import build_method
 from torchregress.methods.config import compose
 from torchregress.metrics.calibration import curve_error
+from torchregress.metrics.inputs import reduce
 from torchregress.model import Model
-from torchregress.model.checks import check_training
+from torchregress.model.checks import check_training, coverage_weights
 from torchregress.model.model import seeded
 from torchregress.model.table import TableModel, as_batch
 from torchregress.regions import Box, Region
 from torchregress.report.baseline import model_scores
 from torchregress.report.evidence import Evidence, coverage_bounds
 from torchregress.report.scoring import ROWS_AT_ONCE
+from torchregress.report.tariff import tariff
 from torchregress.tables import Encoder, Rows, as_numbers, kind_of
 
 MOST_COUNTED = 100_000
@@ -34,7 +36,7 @@ MOST_COUNTED = 100_000
 MOST_EXAMINED = 2000
 """Volumes, scores and diagnostics use at most this many, and fewer beyond three targets."""
 
-MOST_FEATURES = 200
+MOST_FEATURES, MOST_PLOTTED = 200, 3
 DISTANT_ROWS, DISTANCES = 32, (2.0, 4.0)
 
 
@@ -136,7 +138,7 @@ def _evidence(sample: _Sample) -> Evidence:
         targets=model.targets,
         groups=[str(label) for label in rows["group"]] if "group" in rows else None,
         by_group=model.calibrated and model.method.by_group,
-        shifted=bool(len(model.box_calibrator.weights)),
+        shifted=bool(len(model.box_calibrator.weights)) and not model.method.covers,
         method=model.method.name,
         usable=_usable(model, rows),
         expectiles=model.loss.predicts == "expectiles",
@@ -144,6 +146,8 @@ def _evidence(sample: _Sample) -> Evidence:
         mass_at_zero=model.loss.mass_at_zero,
         own_backbone=model.method.own_backbone,
         learned=sample.learned,
+        covers=model.method.covers,
+        weights=coverage_weights(model.method, sample.counted),
     )
     if evidence.region is not None:
         evidence.examples = lambda count: _region(model, take(rows, slice(count)))
@@ -161,9 +165,15 @@ def _region_figures(model: Model, rows: Batch, evidence: Evidence) -> dict[str, 
     starts, ends = zip(*map(model.interval, split(rows, ROWS_AT_ONCE)), strict=True)
     box = Box(torch.cat(starts), torch.cat(ends))
     lower, upper = _ends(rows)
-    in_box = coverage_bounds(box, lower, upper).double().mean(0)
+    in_box = reduce(coverage_bounds(box, lower, upper), "mean", evidence.weights)
+    figures: dict[str, Any]
     if lower.equal(upper):
-        figures = {"coverage": surely / n, "box_coverage": in_box[0]}
+        covered = (evidence.own_rows if evidence.all_rows is None else evidence.all_rows)[:, 0]
+        figures = {"coverage": reduce(covered, "mean", evidence.weights), "box_coverage": in_box[0]}
+        for measure in sorted(rows.keys() & {"weight", "exposure"}):
+            figures[f"coverage_by_{measure}"] = reduce(covered, "mean", rows[measure])
+        if evidence.covers:
+            figures["coverage_by_row"] = reduce(covered, "mean")
         figures["coverage_ci_low"], figures["coverage_ci_high"] = metrics.binomial_interval(surely, n)
         figures |= _by_target("marginal_coverage", metrics.marginal_coverage(box, lower), model)
         if len(evidence.y) > 1:
@@ -212,6 +222,12 @@ def _scores(model: Model, rows: Batch, evidence: Evidence) -> dict[str, Any]:
     figures |= _by_target("rmse", errors.square().mean(0).sqrt(), model)
     if (y >= 0).all() and y.sum() > 0:
         figures["predicted_over_actual"] = points.sum() / y.sum()
+    if "exposure" in model.loss.roles and (y >= 0).all():
+        for target in y.sum(0).nonzero()[:, 0].tolist():
+            name = model.targets[target]
+            own, section = tariff(points, rows, target, name)
+            figures |= {key + (f"/{name}" if y.shape[1] > 1 else ""): value for key, value in own.items()}
+            evidence.sections = [*evidence.sections, section][:MOST_PLOTTED]
     by_frequency = metrics.error_by_frequency(points, y, y)
     return figures | {f"{name}_mae": each.nanmean() for name, each in by_frequency.items()}
 

@@ -11,10 +11,12 @@ from torch import Tensor
 from torchregress import metrics
 from torchregress._utils.errors import InputError
 from torchregress._utils.sampling import fixed_seed
+from torchregress.calibration.shift import effective_sample_size
 from torchregress.distributions import Law
-from torchregress.metrics.inputs import as_point, columns
+from torchregress.metrics.inputs import as_point, columns, reduce
 from torchregress.predictions import Point, Prediction, Quantiles
 from torchregress.regions.base import Region
+from torchregress.report.sections import Section
 
 DRAWS, SIMULATED = 128, 16_000
 
@@ -47,6 +49,9 @@ class Evidence:
         mass_at_zero: Whether the method is made for targets that are often exactly 0.
         own_backbone: Whether the backbone is the user's own, which a remedy must then keep.
         learned: Whether `x` holds the features that this backbone has learned, for want of a table's columns.
+        covers: "weight" or "exposure", if the coverage is a proportion of that and not of the rows.
+        weights: Then, that of each row in `all_rows`, or else of each of the `n`.
+        sections: What else the page shows of the model.
     """
 
     x: Tensor
@@ -71,6 +76,9 @@ class Evidence:
     mass_at_zero: bool = False
     own_backbone: bool = False
     learned: bool = False
+    covers: str | None = None
+    weights: Tensor | None = None
+    sections: Sequence[Section] = ()
 
     def __post_init__(self) -> None:
         self.x, self.y = columns(self.x), columns(self.y)
@@ -114,8 +122,15 @@ class Evidence:
 
     @property
     def tally(self) -> tuple[int, int, int]:
-        """How many test rows are surely covered, how many may be, and how many there are."""
+        """How many test rows are surely covered, how many may be, and how many there are.
+
+        Under `weights` these are what the rows are worth, their effective numbers.
+        """
         bounds = self.own_rows if self.all_rows is None else self.all_rows
+        if self.weights is not None:
+            n = round(effective_sample_size(self.weights))
+            surely, possibly = (n * reduce(bounds, "mean", self.weights)).round().long().tolist()
+            return surely, possibly, n
         return int(bounds[:, 0].sum()), int(bounds[:, 1].sum()), len(bounds)
 
     @cached_property

@@ -57,7 +57,7 @@ def failed(text: str, *methods: str) -> Finding:
     return Finding(Verdict.FAIL, text, methods)
 
 
-def best_cure(findings: Mapping[str, Finding]) -> str | None:
+def first_remedy(findings: Mapping[str, Finding]) -> str | None:
     """The method to try first. Checks that name a cause come before those that see its symptoms."""
     failures = {key: each for key, each in findings.items() if each.verdict is Verdict.FAIL and each.methods}
     causes = (

@@ -14,7 +14,7 @@ from torchregress.report.checks import CHECKS, checklist
 from torchregress.report.evaluation import assess
 from torchregress.report.evidence import Evidence
 from torchregress.report.figures import embed
-from torchregress.report.findings import Finding, Verdict, best_cure, number, suggestion
+from torchregress.report.findings import Finding, Verdict, first_remedy, number, suggestion
 from torchregress.report.plots import (
     plot_modes,
     plot_out_of_distribution,
@@ -96,9 +96,10 @@ def write_report(
         evidence=evidence,
         cards=cards,
         failures=[card for card in cards if card["finding"].verdict is Verdict.FAIL],
-        remedy=(remedy := best_cure(findings)) and suggestion(remedy, command, evidence.own_backbone),
+        remedy=(remedy := first_remedy(findings)) and suggestion(remedy, command, evidence.own_backbone),
         tiles=_tiles(evidence, metrics or {}),
         regions=_regions(evidence),
+        sections=[(each, [embed(draw()) for draw in each.plots]) for each in evidence.sections],
         figures=[(name, _text(value)) for name, value in (metrics or {}).items()],
         notes=notes,
     )
@@ -152,7 +153,7 @@ def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, st
     calibration = "no calibration"
     if evidence.n_calibration:
         calibration = f"{evidence.n_calibration:,} others calibrated"
-        calibration += ", in effect" if evidence.shifted else ""
+        calibration += ", in effect" if evidence.shifted or evidence.covers else ""
     return [*tiles, ("Test rows", f"{metrics.get('n_test', len(evidence.y)):,}", calibration)]
 
 

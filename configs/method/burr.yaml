@@ -1,0 +1,4 @@
+# Positive amounts with a heavy tail, such as claim sizes. Takes dataset.exposure.
+name: burr
+loss: BurrLoss
+region: {name: JointBox}
