@@ -266,12 +266,17 @@ class Calibrator(Resizable, Float64Buffers):
 
     @torch.no_grad()
     def predict_region(
-        self, y_pred: Any, *, groups: Any = None, weights: Any = None, x: Any = None
+        self, y_pred: Any, *, groups: Any = None, weights: Any = None, x: Any = None, threshold: Any = None
     ) -> Region:
-        """Each row's region. Give groups and weights if calibration had them, or `x` to estimate weights."""
+        """Each row's region. Give groups and weights if calibration had them, or `x` to estimate weights.
+
+        Args:
+            threshold: Each row's own, (n,), in place of the calibrated one.
+        """
         device = origin(y_pred)
         y_pred, x = self._read(y_pred, x)
-        threshold = self.thresholds(inputs.length(y_pred), groups=groups, weights=weights, x=x)
+        if threshold is None:
+            threshold = self.thresholds(inputs.length(y_pred), groups=groups, weights=weights, x=x)
         if len(self.weights) and (unbounded := int(threshold.isposinf().sum())):
             message = (
                 f"{unbounded} of {len(threshold)} rows are too unlike the calibration rows to be bounded. "

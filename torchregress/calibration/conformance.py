@@ -4,13 +4,15 @@ import copy
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from torchregress._utils.batches import chunks
 from torchregress.calibration.base import Calibrator
+from torchregress.calibration.online import OnlineConformal
 from torchregress.distributions import GaussianMixture
 from torchregress.distributions.conformance import (
     STANDARD_ERRORS,
@@ -28,6 +30,7 @@ ROWS, FEW_ROWS, FEATURES = 2000, 8, 3
 ALPHA = 0.2
 
 _LEVELS = (0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975)
+_UPDATES = 8
 _TIES = 0.002
 """The proportion of rows that rounding may put on the wrong side of a boundary."""
 
@@ -120,7 +123,7 @@ def _check(original: Calibrator, old: _Rows, new: _Rows) -> None:
     )
     _check_regions(calibrator, new, scores)
     _check_bounds(calibrator, new[:FEW_ROWS])
-    _check_coverage(calibrator.scores, new.region(calibrator).contains(new.y), "all rows")
+    _check_coverage(calibrator.scores, _covered(calibrator, new), "all rows")
     _check_state(calibrator, _fresh(original), new[:FEW_ROWS])
     _check_groups(_fresh(original), old, new)
     if calibrator.boxes:
@@ -177,6 +180,18 @@ def _check_bounds(calibrator: Calibrator, rows: _Rows) -> None:
         require(inside == enclosed, "with boxes = True, a region must fill its bounds. Set boxes = False.")
 
 
+def _covered(calibrator: Calibrator, rows: _Rows, **groups: Tensor) -> Tensor:
+    """Whether each region holds its target. An online calibrator promises that only if it gets outcomes."""
+    if not isinstance(calibrator, OnlineConformal):
+        return rows.region(calibrator, **groups).contains(rows.y)
+    calibrator, covered = copy.deepcopy(calibrator), []
+    for piece in chunks(ROWS, ROWS // _UPDATES):
+        some, labels = rows[piece], {name: each[piece] for name, each in groups.items()}
+        covered.append(some.region(calibrator, **labels).contains(some.y))
+        calibrator.update(some.prediction, some.y, x=some.x, **labels)
+    return torch.cat(covered)
+
+
 def _check_coverage(scores: Tensor, covered: Tensor, rows: str) -> None:
     coverage = covered.double().mean()
     chance = STANDARD_ERRORS * math.sqrt(ALPHA * (1 - ALPHA) * (1 / len(scores) + 1 / len(covered)))
@@ -193,7 +208,7 @@ def _check_groups(calibrator: Calibrator, old: _Rows, new: _Rows) -> None:
     groups = torch.arange(ROWS) % 2
     old_y, new_y = (rows.y + 3 * groups[:, None] * torch.randn_like(rows.y) for rows in (old, new))
     calibrator.calibrate(old.prediction, old_y, x=old.x, groups=groups)
-    covered = new.region(calibrator, groups=groups).contains(new_y)
+    covered = _covered(calibrator, replace(new, y=new_y), groups=groups)
     for group, scores in enumerate(calibrator.scores.chunk(2)):
         _check_coverage(scores, covered[groups == group], "each group")
 

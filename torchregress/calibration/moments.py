@@ -1,0 +1,92 @@
+"""The running bias and size of a series' residuals, with no rate to choose.
+
+Each is a weighted mean of exponential averages at many rates. An average weighs more the better it has
+lately foreseen the residuals, so quick ones take over after a shift, and slow ones while nothing changes.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+BIAS_RATES = np.array([0, *0.5 ** np.arange(10, 0, -1), 0.75, 1])
+SIZE_RATES = 0.5 ** np.arange(9, 1, -1)
+"""The weight of the latest row in each average. At rate 0 the bias stays zero."""
+
+LEAST_SIZE = 1e-6
+"""Relative to the history's. A run of exact predictions must not shrink the regions beyond recovery."""
+
+_MEMORY = 0.98
+"""The proportion of an average's past losses that outlasts an update of one row."""
+
+_OUTLIER = 8
+"""Residuals are winsorised at this many sizes from the bias, so that one wild value is soon forgotten."""
+
+_PRIOR = 0.3
+"""The handicap of each average, in log-likelihood, against the next slower one."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The state of one series. Residuals are in units of the history's mean absolute residual.
+
+    Attributes:
+        biases, sizes: The averages of the residuals, and of their distances from the bias: (rates, d).
+        bias_losses, size_losses: The discounted negative log-likelihood of each.
+        bias, size: Their weighted means, (d,).
+
+    Examples:
+        >>> moments = Moments.start(np.ones(1))
+        >>> for _ in range(30):
+        ...     moments = moments.updated(np.full((1, 1), 5.0), moments)
+        >>> moments.bias.round(1).tolist()
+        [5.0]
+    """
+
+    biases: np.ndarray
+    sizes: np.ndarray
+    bias_losses: np.ndarray
+    size_losses: np.ndarray
+    bias: np.ndarray
+    size: np.ndarray
+
+    @classmethod
+    def start(cls, size: np.ndarray) -> Self:
+        """No bias, and this size for each target, (d,)."""
+        size = np.maximum(size, LEAST_SIZE)
+        biases, sizes = np.zeros((len(BIAS_RATES), len(size))), np.tile(size, (len(SIZE_RATES), 1))
+        return cls(biases, sizes, biases, np.zeros_like(sizes), biases[0], size)
+
+    def updated(self, residuals: np.ndarray, then: "Moments") -> Self:
+        """The state after residuals, (n, d) in time order, that were predicted in state `then`."""
+        errors = residuals - then.bias
+        reach = _OUTLIER * then.size
+        if len(errors) > 2:
+            # What most of a batch shares is a shift.
+            reach = np.maximum(reach, _OUTLIER * np.median(np.abs(errors), axis=0))
+        errors = errors.clip(-reach, reach)
+        residuals, distances = then.bias + errors, np.abs(errors)
+        # The rows of one batch err together, so they count for less than as many updates would.
+        weight = len(errors) ** 0.5
+        typical = distances.mean(0)
+        unit = np.maximum(then.size, typical / _OUTLIER)
+        misfit = np.abs(residuals - then.biases[:, None]).mean(1) / unit
+        bias_losses = _MEMORY**weight * self.bias_losses + weight * misfit
+        misfit = np.log(then.sizes) + np.minimum(typical / then.sizes, 2 * _OUTLIER)
+        size_losses = _MEMORY**weight * self.size_losses + weight * misfit
+        biases = _averaged(self.biases, residuals, BIAS_RATES)
+        sizes = np.maximum(_averaged(self.sizes, distances, SIZE_RATES), LEAST_SIZE)
+        bias, size = _pooled(biases, bias_losses), _pooled(sizes, size_losses)
+        return type(self)(biases, sizes, bias_losses, size_losses, bias, size)
+
+
+def _averaged(averages: np.ndarray, values: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """Exponential averages, (rates, d), after more values, (n, d)."""
+    kept = (1 - rates)[:, None] ** np.arange(len(values), -1, -1)
+    return kept[:, :1] * averages + (rates[:, None] * kept[:, 1:]) @ values
+
+
+def _pooled(averages: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    losses = losses + _PRIOR * np.arange(len(losses))[:, None]
+    weights = np.exp(losses.min(0) - losses)
+    return (weights * averages).sum(0) / weights.sum(0)
