@@ -9,6 +9,7 @@ nav:
   - methods.md
   - sls.md
   - tariffs.md
+  - lifetimes.md
   - constraints.md
   - calibration.md
   - diagnostics.md

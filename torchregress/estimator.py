@@ -50,7 +50,7 @@ _RUN_ONLY = dict.fromkeys(("output_dir", "resume", "suite", "objective"), _FILES
     "trainer.checkpoint_seconds": _FILES,
     "trainer.rows_in_memory": "Only torchregress train reads files in batches.",
 }
-_INPUT_ROLES = ("exposure", "groups", "x_error")
+_INPUT_ROLES = ("exposure", "groups", "x_error", "entry")
 _CENSORING = ("event", "lower", "upper")
 _LONGEST_LIST = 300
 _ROUTING = "In a search or cross-validation, call sklearn.set_config(enable_metadata_routing=True) first."
@@ -130,6 +130,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         x_error: Any = None,
         y_error: Any = None,
         propensity: Any = None,
+        entry: Any = None,
     ) -> Self:
         """Split the rows, train and calibrate. It writes no files and prints nothing.
 
@@ -142,6 +143,8 @@ class Regressor(RegressorMixin, BaseEstimator):
             lower, upper: Bounds on a censored y, equal where it was seen, and infinite where open.
             x_error, y_error: Standard deviations of the measurements.
             propensity: Each row's chance of being in the data.
+            entry: What y had to exceed for the row to be in the data, such as its age on joining. Given at
+                prediction, it makes the distribution conditional on y > entry.
         """
         from torchregress.methods import fit
         from torchregress.methods.building import build_method
@@ -152,7 +155,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         parts = as_parts(
             X if inputs is None else _stand_in(inputs), y, sample_weight=sample_weight, groups=groups,
             exposure=exposure, event=event, lower=lower, upper=upper, x_error=x_error, y_error=y_error,
-            propensity=propensity,
+            propensity=propensity, entry=entry,
         )  # fmt: skip
         if not (shape := parts["features"].shape)[1]:
             raise InputError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
@@ -171,9 +174,11 @@ class Regressor(RegressorMixin, BaseEstimator):
         self.notes_ = ([] if encoder is None else encoder.describe()) + rows.notes + fitted.notes
         return self._adopt(fitted.model)
 
-    def predict(self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None) -> np.ndarray:
+    def predict(
+        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None, entry: Any = None
+    ) -> np.ndarray:
         """The mean, or what the option `point` names."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
         return self._shaped(self.model_.point(rows))
 
     def predict_interval(
@@ -183,25 +188,40 @@ class Regressor(RegressorMixin, BaseEstimator):
         exposure: Any = None,
         groups: Any = None,
         x_error: Any = None,
+        entry: Any = None,
         shift_weights: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The calibrated lower and upper ends. For several targets, a box with that joint coverage."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
         lower, upper = self.model_.interval(rows, shift_weights)
         return self._shaped(lower), self._shaped(upper)
 
     def predict_quantiles(
-        self, X: Any, levels: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+        self,
+        X: Any,
+        levels: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        entry: Any = None,
     ) -> np.ndarray:
         """The model's own quantiles, uncalibrated: (n, levels), or (n, levels, d)."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
         return self._shaped(self.model_.quantiles(rows, np.atleast_1d(levels).tolist()))
 
     def predict_tail_means(
-        self, X: Any, levels: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+        self,
+        X: Any,
+        levels: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        entry: Any = None,
     ) -> np.ndarray:
         """The mean beyond each quantile, or expected shortfall, uncalibrated and shaped like quantiles."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
         return self._shaped(self.model_.tail_means(rows, np.atleast_1d(levels).tolist()))
 
     def predict_expectiles(
@@ -212,17 +232,41 @@ class Regressor(RegressorMixin, BaseEstimator):
         return self._shaped(self.model_.expectiles(rows, np.atleast_1d(levels).tolist()))
 
     def predict_survival(
-        self, X: Any, times: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+        self,
+        X: Any,
+        times: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        entry: Any = None,
     ) -> np.ndarray:
         """P(Y > t) at each time, uncalibrated, shaped like quantiles."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
         return self._shaped(self.model_.survival(rows, np.atleast_1d(times).tolist()))
 
+    def predict_remaining(
+        self,
+        X: Any,
+        age: Any,
+        levels: Any = None,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+    ) -> np.ndarray:
+        """The life that is left to each row at an `age`: `predict`, or the quantiles at `levels`, less it."""
+        rows = self._to_predict(X, exposure, groups, x_error, np.nan if age is None else age)
+        if levels is None:
+            return self._shaped(self.model_.point(rows) - rows["entry"][:, None])
+        quantiles = self.model_.quantiles(rows, np.atleast_1d(levels).tolist())
+        return self._shaped(quantiles - rows["entry"][:, None, None])
+
     def predict_distribution(
-        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None, entry: Any = None
     ) -> Distribution:
         """The distribution, uncalibrated, with batch shape (n,) and the event shape of a row of y."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
         law = self.model_.law(rows)
         return Scalar(law) if self._flat else law
 
@@ -233,10 +277,11 @@ class Regressor(RegressorMixin, BaseEstimator):
         exposure: Any = None,
         groups: Any = None,
         x_error: Any = None,
+        entry: Any = None,
         shift_weights: Any = None,
     ) -> Region:
         """The calibrated regions."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
         return self.model_.region(rows, shift_weights)
 
     def predict_uncertainty(
@@ -267,6 +312,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         lower: Any = None,
         upper: Any = None,
         x_error: Any = None,
+        entry: Any = None,
     ) -> float:
         """How well the model predicts these rows. Higher is better, and methods can be compared.
 
@@ -279,7 +325,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         # Among the few rows of one fold, ordinary values can look like codes.
         rows = self._labelled(
             X, y, screened=False, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
-            lower=lower, upper=upper, x_error=x_error,
+            lower=lower, upper=upper, x_error=x_error, entry=entry,
         )  # fmt: skip
         if "exposure" in self.model_.schema.roles and exposure is None:
             raise InputError(f"The model was trained with exposure, so score needs it too. {_ROUTING}")
@@ -429,8 +475,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         features, inputs = self._features(X)
         return _with_inputs(input_rows(as_parts(features, **roles), self._codes), inputs)
 
-    def _to_predict(self, X: Any, exposure: Any, groups: Any, x_error: Any) -> Batch:
-        rows = self._inputs(X, exposure=exposure, groups=groups, x_error=x_error)
+    def _to_predict(self, X: Any, exposure: Any, groups: Any, x_error: Any, entry: Any = None) -> Batch:
+        rows = self._inputs(X, exposure=exposure, groups=groups, x_error=x_error, entry=entry)
         batch, encoder = self.model_.batch(rows), self.model_.encoder
         if encoder is None:
             far, where = self.model_.far_outside(batch).numpy(), ""
@@ -543,8 +589,7 @@ def _is_flat(y: Any) -> bool:
 def _column_names(rows: Rows) -> dict[str, Any]:
     """The columns in which `torchregress predict` and `calibrate` look for what came as arguments."""
     names: dict[str, Any] = {"group": "group"}
-    if "exposure" in rows.extras:
-        names["exposure"] = "exposure"
+    names |= {role: role for role in ("exposure", "entry") if role in rows.extras}
     if "lower" in rows.extras:
         names |= {end: [f"{target}_{end}" for target in rows.targets] for end in ("lower", "upper")}
     if rows.x_error is not None:

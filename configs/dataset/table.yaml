@@ -17,6 +17,7 @@ exposure: null
 event: null
 lower: null
 upper: null
+entry: null
 propensity: null
 x_error: null
 y_error: null

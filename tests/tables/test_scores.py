@@ -89,6 +89,8 @@ def test_the_true_family_beats_every_other_and_ignoring_the_censoring(lives, d):
     models = {
         name: Regressor(name, options=LINEAR).fit(X, y, event=event) for name in methods_reading({"lower"})
     }
+    # The mixture holds the true family, and so scores at least as well on its own rows.
+    del models["censored_mixture"]
     models["naive"] = Regressor("weibull_aft", options=LINEAR).fit(X, y)
     scores = {name: model.score(X, y, event=event) for name, model in models.items()}
     assert np.isfinite(list(scores.values())).all() and max(scores, key=scores.get) == "weibull_aft"

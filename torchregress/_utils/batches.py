@@ -10,8 +10,8 @@ from torch import Tensor
 Batch = dict[str, Any]
 """Rows on the first axis of each entry: the inputs `x` and the targets `y`, (n, d).
 
-Where given, there are also `weight`, `exposure` and `propensity`, (n,); the standard deviations `x_error`,
-shaped like `x`, and `y_error`; and `lower` and `upper`, (n, d), which are equal where y was seen.
+Where given, there are also `weight`, `exposure`, `entry` and `propensity`, (n,); the standard deviations
+`x_error`, shaped like `x`, and `y_error`; and `lower` and `upper`, (n, d), which are equal where y was seen.
 
 In the user's units a batch may hold `group`, a NumPy array of labels, `time`, and `row`, each row's position
 in its table. In training units it holds `member_weight`, (n, members): the row's weight for each member of
@@ -22,6 +22,11 @@ the ensemble, which is zero where that member validates on the row.
 def size(batch: Batch) -> int:
     """The number of rows."""
     return len(batch["x"])
+
+
+def target_ends(batch: Batch) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value of each target, (n, d). They are equal where it was seen."""
+    return (batch["lower"], batch["upper"]) if "lower" in batch else (batch["y"], batch["y"])
 
 
 def take(batch: Batch, rows: Tensor | slice) -> Batch:

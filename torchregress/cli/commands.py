@@ -74,6 +74,7 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "log_volume": (_flag, "true", "add the log of the region's volume"),
         "region": (_flag, "true", "add the centre and bounds of each piece of the region"),
         "pieces": (int, "4", "the most pieces to write; the last then encloses the rest"),
+        "entry": (str, "age", "a column or a number that the target is known to exceed; adds what remains"),
         "id": (_items, "[id]", "the columns to copy, if not those of training"),
         **_COLUMNS,
         **_READING,

@@ -30,7 +30,7 @@ from torchregress.tables import (
 
 ROWS_AT_ONCE = 20_000
 _CELLS_AT_ONCE = 2_000_000
-_ARRAYS = ("x", "y", "exposure", "groups", "event", "lower", "upper")
+_ARRAYS = ("x", "y", "exposure", "groups", "entry", "event", "lower", "upper")
 """The names that an .npz file may hold."""
 
 
@@ -67,7 +67,7 @@ def _device(name: str) -> torch.device:
 def roles_of(model: Model, columns: dict[str, Any]) -> Roles:
     """The roles of training that still matter afterwards, changed by the command's options."""
     dataset: Any = model.metadata.get("dataset", {})
-    kept = ["id", "weight", "exposure", "x_error", "event", "lower", "upper", "missing"]
+    kept = ["id", "weight", "exposure", "entry", "x_error", "event", "lower", "upper", "missing"]
     if model.method.by_group:
         kept.append("group")
     for role in {"exposure", "group"} & set(columns):
@@ -108,15 +108,18 @@ class InputTable:
         layout, names = locate(path, needed, given, usual, [*roles.verbatim, *encoder.categories])
         header = Header(names)
         header.require(needed)
-        # Weights only serve to leave rows out, so new rows need none.
+        # Weights only serve to leave rows out, and an entry is optional, so new rows need neither.
         roles.weight = roles.weight if roles.weight and roles.weight in header else None
+        roles.entry = roles.entry if roles.entry and roles.entry in header else None
         return cls(path, encoder, roles, layout, header, sheet_notes(path, layout, "sheet"))
 
     def batches(self, more: list[str]) -> Iterator[pd.DataFrame]:
         """The columns that the model and the roles use, and `more`."""
         encoder, roles = self.encoder, self.roles
         others = [
-            name for name in (roles.weight, roles.exposure, roles.group, *roles.x_error.values()) if name
+            name
+            for name in (roles.weight, roles.exposure, roles.entry, roles.group, *roles.x_error.values())
+            if name
         ]
         size = rows_at_once(max(len(self.header.names), encoder.n_outputs))
         batches = read_batches(

@@ -24,13 +24,13 @@ from torchregress.cli.inputs import (
     rows_at_once,
 )
 from torchregress.model import Model
+from torchregress.model.checks import ENTRY_NOTE
 from torchregress.model.table import TableModel
 from torchregress.regions import Region
 from torchregress.tables import (
     Encoder,
     Header,
     Layout,
-    Roles,
     Rows,
     column_names,
     is_empty,
@@ -64,6 +64,8 @@ def prediction_table(
     points = model.point(batch)
     lower, upper = model.interval(batch) if model.has_intervals else (points * torch.nan, points * torch.nan)
     ends = {"prediction": points, "lower": lower, "upper": upper}
+    if "entry" in batch:
+        ends["remaining"] = points - batch["entry"][:, None].to(points)
     columns = _by_target(model, ends)
     columns |= _at_each(model, batch, "q", model.quantiles, quantiles)
     columns |= _at_each(model, batch, "tail_mean", model.tail_means, tail_means)
@@ -155,9 +157,9 @@ def predict_file(
     Args:
         layout: How to read a table. By default as in training, where that fits.
         own: The classes of the user's own backbone, loss or calibrator.
-        columns: The names of the id, target, exposure and group columns, where they differ from training.
+        columns: The id, target, exposure, entry and group columns, where they differ from training.
     """
-    require_known("option", columns, ("id", "target", "exposure", "group"))
+    require_known("option", columns, ("id", "target", "exposure", "entry", "group"))
     refuse_overwrite(output, [source, model_path], _holds_predictions)
     pieces = _count_pieces(region, pieces)
     model = load_on(model_path, device, own)
@@ -193,7 +195,9 @@ def _table_batches(
         raise InputError(f"This model {why}, so predict cannot measure its coverage. Leave out target=.")
     named = [name for role in ("id", "target") if role in columns for name in getattr(roles, role)]
     table = InputTable.open(source, model, encoder, roles, named, layout)
-    fixed = _fixed_exposure(roles, table.header)
+    roles.entry = columns.get("entry", roles.entry)
+    fixed = _fixed("exposure", roles.exposure, table.header, "exposure=1 for a rate")
+    fixed |= _fixed("entry", roles.entry, table.header, "one number for all rows")
     scored = scorable and all(name in table.header for name in roles.target)
     empty = table.header.require(encoder.columns)
     for batch in table.batches(roles.target if scored else []):
@@ -209,7 +213,9 @@ def _table_batches(
 def _array_batches(source: str, model: Model) -> Iterator[Rows]:
     arrays = read_arrays(source, model)
     x, y = arrays["x"], arrays.get("y")
-    rows = array_rows(x, None, {role: arrays[role] for role in arrays.keys() & {"exposure", "groups"}})
+    rows = array_rows(
+        x, None, {role: arrays[role] for role in arrays.keys() & {"exposure", "groups", "entry"}}
+    )
     rows.ids = pd.DataFrame({"row": rows.features.index})
     if y is not None and not model.censored:
         rows.y = y.astype(float)
@@ -238,16 +244,15 @@ def _choose_point(model: Model, point: str | None) -> None:
         )
 
 
-def _fixed_exposure(roles: Roles, header: Header) -> dict[str, float]:
-    """The column to add where `exposure=` is one number for all rows."""
-    if roles.exposure is None or roles.exposure in header:
+def _fixed(role: str, name: str | None, header: Header, example: str) -> dict[str, float]:
+    """The column to add where an option such as `exposure=` is one number for all rows."""
+    if name is None or name in header:
         return {}
     try:
-        return {roles.exposure: float(roles.exposure)}
+        return {name: float(name)}
     except ValueError:
         raise InputError(
-            f"The input has no column {roles.exposure!r}. Name its exposures with exposure=COLUMN, "
-            "or give exposure=1 for a rate."
+            f"The input has no column {name!r}. Name another with {role}=COLUMN, or give {example}."
         ) from None
 
 
@@ -256,6 +261,8 @@ def _findings(model: Model, tally: Counter[str]) -> Iterator[str]:
         yield "This model is not calibrated, so its intervals have no guarantee. See torchregress calibrate."
     elif tally["open"]:
         yield "Censoring can leave a calibrated interval open (inf). The model's own is in *_uncalibrated_*."
+    if model.calibrated and "entry" in model.schema.roles:
+        yield ENTRY_NOTE
     if tally["scored"]:
         proportion = tally["inside"] / tally["scored"]
         yield f"Region coverage {proportion:.3f} on {tally['scored']:,} rows (asked for {model.coverage})."

@@ -51,6 +51,7 @@ _SCORES = {
     "crps": "CRPS",
     "pinball": "pinball",
     "gini": "Gini",
+    "concordance": "concordance",
 }
 _COLUMNS_SHOWN = 40
 _OF_THE_RUN = ("accelerator", "devices", "progress", "logger", "checkpoint_seconds", "rows_in_memory")

@@ -20,7 +20,7 @@ from torchregress.methods.config import Config, Spec, compose_spec, names_class
 
 COLUMN_KEYS = (
     *("target", "id", "features", "drop", "weight", "group", "time", "split", "header"),
-    *("exposure", "event", "lower", "upper", "propensity", "x_error", "y_error"),
+    *("exposure", "entry", "event", "lower", "upper", "propensity", "x_error", "y_error"),
 )
 """The settings of `dataset` that name columns."""
 

@@ -32,7 +32,7 @@ LONGEST_EPOCH = 2000
 HOOKS = {"training": "train_dataloader", "validation": "val_dataloader"} | {
     part: f"{part}_dataloader" for part in ("calibration", "test")
 }
-_BY_ROW = ("weight", "exposure", "propensity")
+_BY_ROW = ("weight", "exposure", "entry", "propensity")
 _BY_TARGET = ("lower", "upper", "event", "y_error")
 _PLAIN_SAMPLERS = (
     torch_data.SequentialSampler,

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import constraints, transform_to
 
+from torchregress._utils.numerics import bisect
 from torchregress.distributions.family import Family, clip, rounded, special
 
 LOG_2PI = math.log(2 * math.pi)
+_HALVINGS = 26
+_MOST_EXTREME = 20.0
+"""Beyond this, eᶻ makes a loss whose slope a line search could not square in float32."""
 
 
 class LogNormalCdf(torch.autograd.Function):
@@ -102,12 +106,12 @@ class SmallestExtreme(Tailed):
         return (value - self.loc) * (-self.log_scale).exp()
 
     def log_density(self, value: Tensor) -> Tensor:
-        z = clip(self.standardise(value), low=None)
+        z = clip(self.standardise(value), None, _MOST_EXTREME)
         return z - z.exp() - self.log_scale
 
     def log_tail(self, value: Tensor, above: Tensor) -> Tensor:
         z = self.standardise(value)
-        log_survival = -clip(z).exp()
+        log_survival = -clip(z, high=_MOST_EXTREME).exp()
         # Far to the left eᶻ underflows, and the log-CDF is z itself.
         return log_survival.where(above, z.where(z < -30, (-log_survival.expm1()).log()))
 
@@ -219,6 +223,54 @@ class Weibull(Exponentiated):
         return (1 + order * self.log_scale.exp()).lgamma()
 
 
+class Mixture(Tailed):
+    """Σₖ wₖ pₖ(y) for each entry, where the pₖ are of one family.
+
+    Args:
+        logits: log w up to a constant, (..., K).
+        components: A family of that batch shape.
+
+    Examples:
+        >>> both = Mixture(torch.zeros(2), Gaussian(torch.tensor([-1.0, 3.0]), torch.zeros(2)))
+        >>> both.mean.item(), both.variance.item(), round(both.icdf(torch.tensor(0.5)).item(), 3)
+        (1.0, 5.0, 1.0)
+    """
+
+    def __init__(self, logits: Tensor, components: Tailed) -> None:
+        super().__init__(components.like[..., 0])
+        self.log_weights, self.components = logits.log_softmax(-1), components
+        self.support = components.support
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.log_weights.exp() * self.components.mean).sum(-1)
+
+    @property
+    def variance(self) -> Tensor:
+        spread = self.components.variance + (self.components.mean - self.mean[..., None]).square()
+        return (self.log_weights.exp() * spread).sum(-1)
+
+    def log_density(self, value: Tensor) -> Tensor:
+        return (self.log_weights + self.components.log_density(value[..., None])).logsumexp(-1)
+
+    def log_tail(self, value: Tensor, above: Tensor) -> Tensor:
+        each = self.components.log_tail(value[..., None], above[..., None])
+        # Normalised again, so that a certain event has a probability of exactly 1 in any precision.
+        log_weights = self.log_weights.to(each).expand_as(each)
+        return (log_weights + each).logsumexp(-1) - log_weights.logsumexp(-1)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return (self.log_weights.exp() * self.components.cdf(value[..., None])).sum(-1).clamp(max=1)
+
+    @torch.no_grad()
+    def icdf(self, value: Tensor) -> Tensor:
+        # The components' own quantiles bracket the mixture's.
+        least, most = self.components.icdf(value[..., None]).aminmax(dim=-1)
+        onto = transform_to(self.support)
+        found = bisect(lambda t: self.cdf(onto(t)) < value, onto.inv(least), onto.inv(most), _HALVINGS)[1]
+        return onto(found).where(least < most, most)
+
+
 def censored_log_prob(law: Tailed, lower: Tensor, upper: Tensor) -> Tensor:
     """log P(lower < Y ≤ upper) for each entry, or the log-density where the two are equal.
 
@@ -235,7 +287,7 @@ def censored_log_prob(law: Tailed, lower: Tensor, upper: Tensor) -> Tensor:
     upper = upper.where(has_upper, lower)
     two_sided, width = has_lower & has_upper, upper - lower
     with torch.no_grad():
-        above = ~has_upper | (has_lower & (lower > law.icdf(lower.new_full((), 0.5))))
+        above = ~has_upper | (has_lower & (law.cdf(lower) > 0.5))
     near = law.log_tail(lower.where(above, upper), above)
     gap = law.log_tail(upper.where(above, lower), above) - near
     # Where rounding would spoil the difference of two tails, the midpoint rule is the more accurate.

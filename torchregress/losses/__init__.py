@@ -7,6 +7,7 @@ from torchregress.losses.base import Likelihood, Loss
 from torchregress.losses.censored import (
     AFTLoss,
     CensoredGaussianNLLLoss,
+    CensoredMixtureLoss,
     CensoredQuantileLoss,
     WeibullAFTLoss,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "BurrLoss",
     "CauchyLoss",
     "CensoredGaussianNLLLoss",
+    "CensoredMixtureLoss",
     "CensoredQuantileLoss",
     "ContrastiveFlowLoss",
     "DensityWeightedLoss",

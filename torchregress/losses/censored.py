@@ -7,13 +7,24 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchregress._utils.batches import Batch
-from torchregress._utils.errors import InputError
+from torchregress._utils.batches import Batch, target_ends
+from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.registry import register
-from torchregress.distributions.location import Gaussian, LogNormal, Tailed, Weibull, censored_log_prob
-from torchregress.losses.base import Likelihood, Loss, parts, same_shape
+from torchregress.distributions.location import (
+    Gaussian,
+    LogNormal,
+    Mixture,
+    Tailed,
+    Weibull,
+    censored_log_prob,
+)
+from torchregress.losses.base import Likelihood, Loss, parts, same_shape, spread
 from torchregress.losses.objective import Objective, average, least_squares
 from torchregress.losses.quantile import QuantileLoss, QuantileObjective
+
+_FAMILIES: dict[str, Any] = {"weibull": Weibull, "lognormal": LogNormal, "gaussian": Gaussian}
+_RELATIVE_SCALES = -3.0, 1.0
+"""The limits of a component's log scale over the shared one. Tied times would otherwise collapse it."""
 
 
 class CensoredObjective(Objective):
@@ -22,14 +33,17 @@ class CensoredObjective(Objective):
     loss: "CensoredLoss"
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return super().start(batch | {"y": imputed(*batch_ends(batch))})
+        return super().start(batch | {"y": imputed(*target_ends(batch))})
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        lower, upper = (end.expand(*outputs.shape[:-1], -1) for end in batch_ends(batch))
-        return self.loss.between(outputs, lower, upper).sum(-1)
+        lower, upper = (end.expand(*outputs.shape[:-1], -1) for end in target_ends(batch))
+        values = self.loss.between(outputs, lower, upper)
+        if "entry" in batch:
+            values = values + self.loss.log_reached(outputs, batch["entry"][:, None].expand_as(values))
+        return values.sum(-1)
 
     def finish(self, outputs: Tensor, batch: Batch) -> None:
-        super().finish(outputs, batch | {"y": imputed(*batch_ends(batch))})
+        super().finish(outputs, batch | {"y": imputed(*target_ends(batch))})
 
 
 class CensoredLoss(Loss):
@@ -38,6 +52,9 @@ class CensoredLoss(Loss):
     All three extras are optional and shaped like the target. `censoring` is 0 where the target was seen,
     +1 where the truth is at least the target (right censoring), and -1 where it is at most the target.
     Where lower_bound < upper_bound and either is finite, that interval replaces both target and code.
+
+    A likelihood also takes `entry=`, one for each row: the value that its target is known to exceed, because
+    the row would not be in the data otherwise. It then adds log P(Y > entry), for delayed entry.
     """
 
     roles = frozenset({"lower", "upper"})
@@ -51,6 +68,10 @@ class CensoredLoss(Loss):
         """Each entry's loss given codes alone, which takes half the work of `between`."""
         raise NotImplementedError
 
+    def log_reached(self, y_pred: Any, entry: Tensor) -> Tensor:
+        """log P(Y > entry) for each entry."""
+        raise InputError(f"{type(self).__name__} has no distribution to condition on entry. Use AFTLoss.")
+
     def forward(  # type: ignore[override]
         self,
         y_pred: Any,
@@ -60,6 +81,8 @@ class CensoredLoss(Loss):
         upper_bound: Tensor | None = None,
         mask: Tensor | None = None,
         weights: Tensor | None = None,
+        *,
+        entry: Tensor | None = None,
     ) -> Tensor:
         if any(
             e is not None and e.shape != target.shape for e in (censoring, lower_bound, upper_bound, mask)
@@ -69,7 +92,14 @@ class CensoredLoss(Loss):
             censoring = censoring if mask is None else censoring.masked_fill(~mask, 0)
             if not torch.equal(censoring, censoring.sign()):
                 raise InputError("censoring must be 0 (seen), 1 (right-censored) or -1 (left-censored).")
-        if lower_bound is not None or upper_bound is not None:
+        if entry is not None:
+            entry = spread(entry, target, "Entries")
+            entry = entry if mask is None else entry.where(mask, -math.inf)
+            lower, upper = self.intervals(target, censoring, lower_bound, upper_bound, mask)
+            if not (entry <= upper).all():
+                raise InputError("An entry is NaN, or lies above its target. Correct it, or mask that row.")
+            values = self.between(y_pred, lower.maximum(entry), upper) + self.log_reached(y_pred, entry)
+        elif lower_bound is not None or upper_bound is not None:
             values = self.between(y_pred, *self.intervals(target, censoring, lower_bound, upper_bound, mask))
         elif censoring is not None:
             values = self.beyond(y_pred, self.admit(target, mask), censoring)
@@ -103,7 +133,7 @@ class LocationScaleObjective(CensoredObjective):
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         log_link = self.loss.log_link
-        y = imputed(*(end.clamp(min=0).log() if log_link else end for end in batch_ends(batch)))
+        y = imputed(*(end.clamp(min=0).log() if log_link else end for end in target_ends(batch)))
         slopes, intercepts, residuals = least_squares(batch, y)
         log_variance = average(residuals.square(), batch).clamp(min=1e-5).log()
         return slopes, torch.cat([intercepts, log_variance / 2 if log_link else log_variance])
@@ -114,6 +144,8 @@ class CensoredLikelihood(CensoredLoss, Likelihood):
 
     A subclass defines `distribution`, which may return any `Tailed` family.
     """
+
+    roles = CensoredLoss.roles | {"entry"}
 
     def distribution(self, outputs: Any) -> Tailed:
         raise NotImplementedError
@@ -129,6 +161,12 @@ class CensoredLikelihood(CensoredLoss, Likelihood):
         return -distribution.log_density(target).where(
             censoring == 0, distribution.log_tail(target, censoring > 0)
         )
+
+    def log_reached(self, y_pred: Any, entry: Tensor) -> Tensor:
+        distribution = self.distribution(y_pred)
+        # At or below the support there is nothing to condition on, and the gradient would not be finite.
+        delayed = entry > getattr(distribution.support, "lower_bound", -math.inf)
+        return distribution.log_survival(entry.where(delayed, 1)).where(delayed, 0)
 
     def n_outputs(self, d: int) -> int:
         return 2 * d
@@ -187,6 +225,65 @@ class WeibullAFTLoss(AFTLoss):
     family = Weibull
 
 
+class CensoredMixtureObjective(LocationScaleObjective):
+    """Starts the components apart, across the spread of a single Gaussian."""
+
+    loss: "CensoredMixtureLoss"
+
+    def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slopes, shared = super().start(batch)
+        d, count = slopes.shape[1], self.loss.components
+        offsets = torch.special.ndtri((torch.arange(count).to(shared) + 0.5) / count)
+        own = torch.zeros_like(offsets), offsets, torch.full_like(offsets, -math.log(count) / 2)
+        return slopes, torch.cat([shared, *(each.repeat(d) for each in own)])
+
+
+@register
+class CensoredMixtureLoss(CensoredLikelihood):
+    """A mixture for censored targets of any shape, such as lifetimes with both early and late failures.
+
+    Component k has the location m + s oₖ and the scale s sₖ, so m and s are learned from all rows. For times
+    these are of log y. `y_pred` is (n, (2 + 3K) d): m, then log s (or log s² for Gaussians), and then each
+    target's K logits, K offsets and K values of log sₖ. The offsets are centred on their weighted mean. See
+    `CensoredLoss` for the call.
+
+    Args:
+        components: K.
+        family: "weibull" or "lognormal" for times, or "gaussian" for targets of any sign.
+
+    Examples:
+        >>> CensoredMixtureLoss(2)(torch.zeros(1, 8), torch.full((1, 1), 2.0), censoring=torch.ones(1, 1))
+        tensor(2.)
+    """
+
+    objective_type = CensoredMixtureObjective
+
+    def __init__(self, components: int = 3, family: str = "weibull", reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        if family not in _FAMILIES:
+            raise unknown("family", family, _FAMILIES)
+        if not isinstance(components, int) or components < 1:
+            raise InputError(f"components must be a whole number of at least 1, not {components!r}.")
+        self.components, self.family = components, _FAMILIES[family]
+        self.log_link = self.family.support is constraints.positive
+        self.support = self.family.support
+
+    def n_outputs(self, d: int) -> int:
+        return (2 + 3 * self.components) * d
+
+    def distribution(self, outputs: Tensor) -> Mixture:
+        loc, log_spread = (each[..., None] for each in parts(outputs, self.n_outputs(1))[:2])
+        logits, offsets, own = (
+            outputs[..., 2 * loc.shape[-2] :].unflatten(-1, (3, -1, self.components)).unbind(-3)
+        )
+        # A Gaussian takes its log variance, and the others their log scale.
+        power = 1 if self.log_link else 2
+        log_scale = (log_spread / power).clamp(-7, 15)
+        offsets = offsets - (logits.softmax(-1) * offsets).sum(-1, keepdim=True)
+        scales = (log_scale + own.clamp(*_RELATIVE_SCALES)).clamp(-7, 15)
+        return Mixture(logits, self.family(loc + log_scale.exp() * offsets, power * scales))
+
+
 class CensoredQuantileObjective(CensoredObjective, QuantileObjective):
     """The steps of a quantile, on intervals."""
 
@@ -218,11 +315,6 @@ class CensoredQuantileLoss(CensoredLoss, QuantileLoss):
 def ends(target: Tensor, censoring: Tensor) -> tuple[Tensor, Tensor]:
     """The intervals that the codes stand for."""
     return target.masked_fill(censoring < 0, -math.inf), target.masked_fill(censoring > 0, math.inf)
-
-
-def batch_ends(batch: Batch) -> tuple[Tensor, Tensor]:
-    """A batch's intervals. Without any, every target was seen."""
-    return (batch["lower"], batch["upper"]) if "lower" in batch else (batch["y"], batch["y"])
 
 
 def imputed(lower: Tensor, upper: Tensor) -> Tensor:

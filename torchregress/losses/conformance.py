@@ -31,7 +31,7 @@ _PREDICTIONS = {
     "distribution": Law,
     "region": Point,
 }
-_ROLES = frozenset({"exposure", "propensity", "x_error", "y_error", "lower", "upper"})
+_ROLES = frozenset({"exposure", "propensity", "x_error", "y_error", "lower", "upper", "entry"})
 _STEPS = ("screen", "start", "outputs", "objective", "criterion", "finish", "effects")
 
 
@@ -126,8 +126,11 @@ def _batch(loss: Loss, d: int) -> Batch:
         "x_error": 0.2 * torch.rand(ROWS, FEATURES),
         "y_error": 0.2 + 0.1 * torch.rand(ROWS, d),
         "lower": y.masked_fill(censored < 0.1, -torch.inf),
+        "entry": y.amin(1) - y.amin(1).abs() / 2,
         "upper": y.masked_fill(censored > 0.8, torch.inf),
     }
+    if "entry" in loss.roles:
+        roles["lower"] = roles["lower"].maximum(roles["entry"][:, None])
     return {"x": x, "y": y, "weight": torch.rand(ROWS) + 0.5} | {role: roles[role] for role in loss.roles}
 
 
@@ -406,7 +409,9 @@ def _likelihood(loss: Loss, d: int) -> None:
         return
     batch = _batch(loss, d)
     network = _started(loss, batch)
-    exact = {name: value for name, value in batch.items() if name not in ("x_error", "lower", "upper")}
+    exact = {
+        name: value for name, value in batch.items() if name not in ("x_error", "lower", "upper", "entry")
+    }
     losses, likelihoods = [], []
     for outputs in (_outputs(loss, network, exact), _outputs(loss, lambda x: network(x) + 0.3, exact)):
         members = (each for each in loss.predict_members(outputs) if isinstance(each, Law))

@@ -76,7 +76,10 @@ class Setup:
 
     @property
     def notes(self) -> list[str]:
-        return [] if self.masses is None else self.masses.describe(self.data.targets)
+        notes = [] if self.masses is None else self.masses.describe(self.data.targets)
+        return (
+            [*notes, checks.ENTRY_NOTE] if self.method.calibrate and "entry" in self.schema.roles else notes
+        )
 
     def features(self, batch: Batch) -> Batch:
         """The rows with what a linear start can know of their inputs."""

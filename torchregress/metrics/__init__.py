@@ -34,6 +34,7 @@ from torchregress.metrics.scores import (
     pinball_score,
     rmse,
 )
+from torchregress.metrics.survival import brier_score, concordance, integrated_brier_score, kaplan_meier
 from torchregress.metrics.tariff import actual_vs_expected, gini, lift, lorenz_curve
 
 if TYPE_CHECKING:
@@ -83,11 +84,13 @@ __all__ = [
     "WorstSlabCoverage",
     "actual_vs_expected",
     "binomial_interval",
+    "brier_score",
     "c2st",
     "calibration_curve",
     "calibration_error",
     "censored_coverage",
     "censored_nll",
+    "concordance",
     "coverage_by_group",
     "coverage_by_size",
     "coverage_range",
@@ -95,9 +98,11 @@ __all__ = [
     "energy_score",
     "error_by_frequency",
     "gini",
+    "integrated_brier_score",
     "interval_score",
     "interval_width",
     "joint_coverage",
+    "kaplan_meier",
     "lift",
     "log_volume",
     "lorenz_curve",

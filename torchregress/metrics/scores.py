@@ -12,9 +12,7 @@ from torch.distributions import Distribution, Normal
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.precision import on_any_device
-from torchregress.distributions import Ensemble, Transformed
-from torchregress.distributions.adapter import Scalar
-from torchregress.distributions.location import Gaussian, Tailed, censored_log_prob
+from torchregress.distributions.location import Gaussian, censored_log_prob
 from torchregress.metrics.calibration import cdf_up_to
 from torchregress.metrics.inputs import (
     Forecast,
@@ -188,19 +186,20 @@ def interval_score(
     return reduce((upper - lower + 2 / (1 - check_level(level)) * miss).mean(1), reduction)
 
 
-def _log_mass(law: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
+def _log_mass(prediction: Distribution, lower: Tensor, upper: Tensor) -> Tensor:
     """log P(lower ≤ Y ≤ upper), (n, 1). Far out a difference of CDFs is zero, so tails are used if known."""
-    if isinstance(law, Scalar):
-        return _log_mass(law.law, lower, upper)
-    if isinstance(law, Transformed) and not law.has_point_masses:
-        return _log_mass(law.base, law.scaler.encode(lower), law.scaler.encode(upper))
-    if isinstance(law, Ensemble) and isinstance(law.members, Tailed):
-        ends = (end.to(law.outputs).expand(law.members.batch_shape) for end in (lower, upper))
-        return censored_log_prob(law.members, *ends).logsumexp(0) - math.log(len(law.outputs))
-    if isinstance(law, Normal):
-        loc, scale, _ = matched(law.loc, law.scale, lower)
+    if isinstance(prediction, Normal):
+        loc, scale, _ = matched(prediction.loc, prediction.scale, lower)
         return censored_log_prob(Gaussian(loc, 2 * scale.log()), lower, upper)
-    return (cdf_up_to(law, upper) - cdf_up_to(law, lower, inclusive=False)).log()
+    law = as_distribution(prediction)
+    if law.discrete or law.has_point_masses:
+        return (cdf_up_to(law, upper) - cdf_up_to(law, lower, inclusive=False)).log()
+    ends = torch.stack([lower, upper])
+    start, stop = law.log_survival(ends.nan_to_num(0, 0, 0)).to(ends)
+    start = start.masked_fill(lower <= law.ends(lower)[0], 0)
+    return start + (-(stop - start).masked_fill(upper.isposinf(), -math.inf).expm1()).log().nan_to_num(
+        -math.inf, 0, -math.inf
+    )
 
 
 def _pairs(prediction: Forecast, m: int, fair: bool) -> int:

@@ -15,8 +15,9 @@ from torchregress._utils.registry import lookup
 from torchregress.losses import Loss
 from torchregress.model.method import Method
 
-ROLES = frozenset({"exposure", "lower", "upper", "propensity", "x_error", "y_error"})
+ROLES = frozenset({"exposure", "entry", "lower", "upper", "propensity", "x_error", "y_error"})
 ROWS_TO_RECALIBRATE = 20
+ENTRY_NOTE = "The calibrated intervals cover those who lived to enter, and not everyone who was born."
 
 _ROLE_NAMES = {"lower": "censoring (event, or lower and upper)", "upper": "censoring"}
 _SUM_TOLERANCE = 0.02
@@ -40,6 +41,8 @@ def check_training(method: Method, loss: Loss, rows: Batch, targets: Sequence[st
     if (constant := (rows["y"] == rows["y"][:1]).all(0)).any():
         name = targets[int(constant.nonzero()[0])]
         raise InputError(f"Target {name!r} is the same in all training rows: nothing to predict.")
+    if "entry" in rows and len(targets) > 1:
+        raise InputError("Delayed entry serves one target. Fit a model for each.")
     if "lower" in rows:
         _check_censoring(loss, rows, targets)
 

@@ -22,7 +22,7 @@ from torchregress.model.embedding import Embedding
 from torchregress.model.method import Method, box_levels
 from torchregress.model.predictor import ROWS_AT_ONCE, Predictor, Schema
 from torchregress.model.sls import WindowLoss
-from torchregress.regions import Region, Union
+from torchregress.regions import Box, Region, Union
 from torchregress.regions.wrappers import Collapsed, closed
 
 
@@ -192,6 +192,10 @@ class Model(Predictor):
             return Collapsed(region, self.masses, size(batch))
         if self._in_training_units(calibrator):
             return cast(Union, region).in_units(self.scaler)
+        if "entry" in batch and isinstance(region, Box):
+            # The scores ignore the entry, so that the guarantee holds whether or not a row brings one.
+            entry = batch["entry"][:, None].to(region.lower)
+            return Box(region.lower.maximum(entry), region.upper.maximum(entry), region.discrete)
         return region
 
     def _correct_law(self, batch: Batch) -> Batch:

@@ -12,7 +12,7 @@ from torchregress._utils.batches import Batch, split
 from torchregress._utils.errors import InputError
 from torchregress.backbones import Backbone
 from torchregress.constraints import ProportionsHead, RangeHead, SpectralNormWrapper
-from torchregress.distributions import Law
+from torchregress.distributions import Law, Truncated
 from torchregress.distributions.mixed import WithPointMasses
 from torchregress.distributions.point_masses import PointMasses
 from torchregress.distributions.scaling import TargetScaler
@@ -127,7 +127,8 @@ class Predictor(nn.Module):
     def inputs(self, rows: Any) -> Batch:
         """What predictions depend on, on the model's device."""
         batch = self.batch(rows)
-        check_roles(self.method, self.loss, batch)
+        # Any distribution can be conditioned on an entry afterwards.
+        check_roles(self.method, self.loss, {name: batch[name] for name in batch.keys() - {"entry"}})
         if missing := set(self.schema.roles).intersection(_INPUTS) - roles(batch):
             role = min(missing)
             neutral = "1 for a rate" if role == "exposure" else "0 for exact features"
@@ -146,8 +147,16 @@ class Predictor(nn.Module):
         return outputs
 
     def predict(self, rows: Any) -> Prediction:
-        """The members' pooled distribution, quantiles or point."""
-        return self._prediction(self.inputs(rows))
+        """The members' pooled distribution, quantiles or point. A distribution is given any `entry`."""
+        batch = self.batch(rows)
+        prediction = self._prediction(self.inputs(batch))
+        if "entry" not in batch:
+            return prediction
+        if not isinstance(prediction, Law):
+            raise InputError(
+                f"{self.method} has no distribution to condition on an entry or age. Use method=aft."
+            )
+        return Truncated(prediction, batch["entry"].to(self.device))
 
     def law(self, rows: Any) -> Law:
         """The predictive distribution, which carries no guarantee."""
@@ -180,7 +189,7 @@ class Predictor(nn.Module):
         at = torch.tensor(times, dtype=torch.float64, device=self.device)
         if at.ndim != 1 or at.isnan().any():
             raise InputError(f"The times must be a list of numbers, not {times}.")
-        return 1 - self.law(rows).cdf(at[:, None, None]).transpose(0, 1)
+        return self.law(rows).log_survival(at[:, None, None]).exp().transpose(0, 1)
 
     @torch.no_grad()
     def uncertainty(self, rows: Any) -> tuple[Tensor, Tensor]:

@@ -62,6 +62,8 @@ def scale(batch: Batch, scaler: TargetScaler, masses: PointMasses | None) -> Bat
         level = torch.rand(y.shape, generator=torch.Generator().manual_seed(0), dtype=y.dtype).to(y)
         lower, upper = masses.interval(y, scaler)
         targets = {"y": masses.dequantise(y, level, scaler)[0], "lower": lower, "upper": upper}
+    if "entry" in batch:
+        targets["entry"] = scaler.encode(batch["entry"][:, None])[:, 0]
     if "y_error" in batch:
         targets["y_error"] = batch["y_error"].to(own.device) / scaler.spread
     others = {name: value for name, value in batch.items() if name not in ("x", *_LABELS)}
@@ -106,7 +108,7 @@ class Limits(Float64Buffers):
         if inferred and len(y) >= ROWS_FOR_LIMITS and not rows.keys() & {"lower", "y_error"}:
             self.non_negative.fill_(True), self.whole.fill_(True)
         # A rate grows with its exposure, and a censored target lies beyond what was seen.
-        if not rows.keys() & {"lower", "exposure"}:
+        if not rows.keys() & {"lower", "exposure", "entry"}:
             self.seen.copy_(y[:1])
         self.admit(y)
 

@@ -35,11 +35,12 @@ def model_scores(evidence: Evidence, unit: Tensor | float = 1.0) -> dict[str, Te
 def baseline_scores(evidence: Evidence, unit: Tensor | float = 1.0) -> dict[str, dict[str, Tensor]]:
     """The scores of Gaussians with a constant and with a linear mean, cross-fitted on the same rows.
 
-    Censored rows get only a constant, by maximum likelihood: log-normal if they are positive.
+    Censored or delayed rows get only a constant, by maximum likelihood: log-normal if they are positive.
     """
     x, y = evidence.x, evidence.y
-    if evidence.upper is not None:
-        return {"Constant": {"nll": _censored_constant(y[:, 0], evidence.upper[:, 0])}}
+    if evidence.upper is not None or evidence.entry is not None:
+        upper = y if evidence.upper is None else evidence.upper
+        return {"Constant": {"nll": _censored_constant(y[:, 0], upper[:, 0], evidence.entry)}}
     x, fold = (x - x.mean(0)) / x.std(0).clamp(min=1e-300), torch.arange(len(y)) % FOLDS
     constant, linear = torch.empty_like(y), torch.empty_like(y)
     for held in (fold == index for index in range(FOLDS)):
@@ -73,10 +74,11 @@ def _gaussian_scores(evidence: Evidence, mean: Tensor, unit: Tensor | float) -> 
     return scores
 
 
-def _censored_constant(lower: Tensor, upper: Tensor) -> Tensor:
+def _censored_constant(lower: Tensor, upper: Tensor, entry: Tensor | None = None) -> Tensor:
     positive = ((lower >= 0) | lower.isneginf()).all() and (upper > 0).all()
     if not positive:
-        return gaussian_nll(lower, upper, fit_mean=True)
+        return gaussian_nll(lower, upper, fit_mean=True, entry=entry)
     # The logarithm turns a lower bound of 0 into an open end, and changes only the densities.
     log_lower, log_upper = lower.relu().log(), upper.log()
-    return gaussian_nll(log_lower, log_upper, fit_mean=True) + log_upper.where(lower == upper, 0)
+    entry = None if entry is None else entry.relu().log()
+    return gaussian_nll(log_lower, log_upper, fit_mean=True, entry=entry) + log_upper.where(lower == upper, 0)

@@ -186,7 +186,7 @@ def scores(evidence: Evidence) -> Finding:
     strongest = list(rivals)[-1]
     worse, better = _losses(own, rivals[strongest]), _losses(rivals["Constant"], own)
     rival = f"the {strongest.lower()} baseline"
-    if evidence.learned and not evidence.censored:
+    if evidence.learned and "Linear" in rivals:
         rival = "a linear fit to its learned features"
     if len(worse) == len(own.keys() & rivals[strongest].keys()):
         finding = failed(f"Every score is worse than that of {rival}.", "gaussian", "mdn")

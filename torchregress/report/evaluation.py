@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress._utils import configs
-from torchregress._utils.batches import Batch, size, split, take
+from torchregress._utils.batches import Batch, size, split, take, target_ends
 from torchregress._utils.errors import InputError
 from torchregress.methods.building import build_method
 from torchregress.methods.config import compose
@@ -26,6 +26,7 @@ from torchregress.model.table import TableModel, as_batch
 from torchregress.regions import Box, Region
 from torchregress.report.baseline import model_scores
 from torchregress.report.evidence import Evidence, coverage_bounds
+from torchregress.report.lifetimes import has_lifetimes, lifetimes
 from torchregress.report.scoring import ROWS_AT_ONCE
 from torchregress.report.tariff import tariff
 from torchregress.tables import Encoder, Rows, as_numbers, kind_of
@@ -62,6 +63,12 @@ def assess(model: Model, test: Rows | Batch) -> tuple[Evidence, dict[str, Any]]:
     evidence, model, rows = _evidence(sample), sample.model, sample.counted
     figures: dict[str, Any] = {} if evidence.region is None else _region_figures(model, rows, evidence)
     figures |= _scores(model, rows, evidence)
+    if has_lifetimes(sample.examined):
+        unconditional = model.predict(
+            {name: each for name, each in sample.examined.items() if name != "entry"}
+        )
+        own, sections = lifetimes(unconditional, sample.examined, model.targets[0])
+        figures, evidence.sections = figures | own, [*evidence.sections, *sections]
     finite = {name: float(value) if math.isfinite(value) else None for name, value in figures.items()}
     counts = {
         "n_calibration": model.box_calibrator.n_calibration,
@@ -110,6 +117,7 @@ class _Sample:
         else:
             counted = take(test, torch.from_numpy(order))
         counted = {name: each.cpu() if isinstance(each, Tensor) else each for name, each in counted.items()}
+        counted |= {name: counted[name].double() for name in counted.keys() & {"y", "lower", "upper"}}
         model = model if model.device.type == "cpu" else copy.deepcopy(model).cpu()
         examined, is_table = take(counted, first), isinstance(test, Rows) and encoder is not None
         if isinstance(test, Rows) and encoder is not None:
@@ -125,7 +133,7 @@ class _Sample:
 
 def _evidence(sample: _Sample) -> Evidence:
     model, rows = sample.model, sample.examined
-    lower, upper = _ends(rows)
+    lower, upper = target_ends(rows)
     evidence = Evidence(
         x=sample.x,
         y=lower,
@@ -146,6 +154,7 @@ def _evidence(sample: _Sample) -> Evidence:
         mass_at_zero=model.loss.mass_at_zero,
         own_backbone=model.method.own_backbone,
         learned=sample.learned,
+        entry=rows.get("entry"),
         covers=model.method.covers,
         weights=coverage_weights(model.method, sample.counted),
     )
@@ -155,7 +164,7 @@ def _evidence(sample: _Sample) -> Evidence:
         if size(sample.counted) > size(rows):
             parts = split(sample.counted, ROWS_AT_ONCE)
             evidence.all_rows = torch.cat(
-                [coverage_bounds(_region(model, part), *_ends(part)) for part in parts]
+                [coverage_bounds(_region(model, part), *target_ends(part)) for part in parts]
             )
     return evidence
 
@@ -164,7 +173,7 @@ def _region_figures(model: Model, rows: Batch, evidence: Evidence) -> dict[str, 
     surely, possibly, n = evidence.tally
     starts, ends = zip(*map(model.interval, split(rows, ROWS_AT_ONCE)), strict=True)
     box = Box(torch.cat(starts), torch.cat(ends))
-    lower, upper = _ends(rows)
+    lower, upper = target_ends(rows)
     in_box = reduce(coverage_bounds(box, lower, upper), "mean", evidence.weights)
     figures: dict[str, Any]
     if lower.equal(upper):
@@ -209,7 +218,7 @@ def _scores(model: Model, rows: Batch, evidence: Evidence) -> dict[str, Any]:
     }
     if evidence.law is not None:
         figures["calibration_error"] = curve_error(metrics.calibration_curve(evidence.pit))
-    y, upper = _ends(rows)
+    y, upper = target_ends(rows)
     if not y.equal(upper):
         return figures
     if evidence.law is not None and len(model.targets) > 1:
@@ -250,11 +259,6 @@ def _usable(model: Model, rows: Batch) -> list[str]:
             check_training(method, loss, rows, model.targets)
             names.append(name)
     return names
-
-
-def _ends(rows: Batch) -> tuple[Tensor, Tensor]:
-    lower, upper = (rows[end if end in rows else "y"].double() for end in ("lower", "upper"))
-    return lower, upper
 
 
 def _region(model: Model, rows: Batch) -> Region:

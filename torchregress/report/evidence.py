@@ -51,6 +51,7 @@ class Evidence:
         learned: Whether `x` holds the features that this backbone has learned, for want of a table's columns.
         covers: "weight" or "exposure", if the coverage is a proportion of that and not of the rows.
         weights: Then, that of each row in `all_rows`, or else of each of the `n`.
+        entry: What each target had to exceed to be in the data, (n,). The prediction is conditional on it.
         sections: What else the page shows of the model.
     """
 
@@ -78,6 +79,7 @@ class Evidence:
     learned: bool = False
     covers: str | None = None
     weights: Tensor | None = None
+    entry: Tensor | None = None
     sections: Sequence[Section] = ()
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from torchregress._utils.batches import Batch
 from torchregress._utils.files import atomic
 from torchregress.model import Model
+from torchregress.model.checks import ENTRY_NOTE
 from torchregress.report.checks import CHECKS, checklist
 from torchregress.report.evaluation import assess
 from torchregress.report.evidence import Evidence
@@ -101,9 +102,13 @@ def write_report(
         regions=_regions(evidence),
         sections=[(each, [embed(draw()) for draw in each.plots]) for each in evidence.sections],
         figures=[(name, _text(value)) for name, value in (metrics or {}).items()],
-        notes=notes,
+        notes=list(dict.fromkeys([*notes, *_entry_notes(evidence)])),
     )
     return findings
+
+
+def _entry_notes(evidence: Evidence) -> list[str]:
+    return [ENTRY_NOTE] if evidence.entry is not None and evidence.n_calibration else []
 
 
 def _card(key: str, finding: Finding, evidence: Evidence, command: Sequence[str] | None) -> dict[str, Any]:

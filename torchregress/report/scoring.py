@@ -7,7 +7,7 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from torchregress import metrics
-from torchregress._utils.batches import Batch, split
+from torchregress._utils.batches import Batch, split, target_ends
 from torchregress.distributions import Law
 from torchregress.distributions.location import Gaussian, censored_log_prob
 from torchregress.model import Model
@@ -20,9 +20,9 @@ _LOG_RANGE = 10
 
 
 def score(model: Model, test: Rows | Batch) -> float:
-    """R², or with exposure minus the mean CRPS, or with censoring the mean log-likelihood."""
+    """R², or with exposure minus the mean CRPS, or with censoring or entry the mean log-likelihood."""
     rows = model.batch(test)
-    if "lower" in rows:
+    if rows.keys() & {"lower", "entry"}:
         losses = _censored_nll(model, rows)
     elif "exposure" in rows:
         losses = torch.cat([_crps(model, part) for part in split(rows, ROWS_AT_ONCE)])
@@ -31,11 +31,14 @@ def score(model: Model, test: Rows | Batch) -> float:
     return -float(np.average(losses.numpy(force=True), weights=rows.get("weight")))
 
 
-def gaussian_nll(lower: Tensor, upper: Tensor, fit_mean: bool, weights: Tensor | None = None) -> Tensor:
+def gaussian_nll(
+    lower: Tensor, upper: Tensor, fit_mean: bool, weights: Tensor | None = None, entry: Tensor | None = None
+) -> Tensor:
     """-log likelihood of each censored value, (n,), under the Gaussian that fits them all best.
 
     Args:
         fit_mean: Whether to fit the mean as well as the variance. Otherwise it is 0.
+        entry: What each value is known to exceed, (n,).
 
     Examples:
         >>> seen = torch.tensor([-1.0, 1.0], dtype=torch.float64)
@@ -51,7 +54,10 @@ def gaussian_nll(lower: Tensor, upper: Tensor, fit_mean: bool, weights: Tensor |
     def each(parameters: np.ndarray) -> Tensor:
         log_scale = spread.log() + parameters[0]
         mean = centre + spread * parameters[1] if fit_mean else centre
-        return -censored_log_prob(Gaussian(mean, 2 * log_scale), lower, upper)
+        gaussian = Gaussian(mean, 2 * log_scale)
+        return (0 if entry is None else gaussian.log_survival(entry)) - censored_log_prob(
+            gaussian, lower, upper
+        )
 
     start = np.zeros(2 if fit_mean else 1)
     best = minimize(
@@ -68,9 +74,9 @@ def _crps(model: Model, rows: Batch) -> Tensor:
 
 
 def _censored_nll(model: Model, rows: Batch) -> Tensor:
-    lower, upper = rows["lower"], rows["upper"]
+    lower, upper = target_ends(rows)
     # Without its bounds a row suits any method, so one that ignores censoring can be compared too.
-    inputs = {name: rows[name] for name in ("x", "exposure", "x_error") if name in rows}
+    inputs = {name: rows[name] for name in ("x", "exposure", "x_error", "entry") if name in rows}
     if not isinstance(prediction := model.predict(inputs), Law):
         point = model.point(inputs)
         residuals = zip((lower - point).T, (upper - point).T, strict=True)

@@ -24,7 +24,7 @@ from torchregress.tables.spelling import (
 )
 
 _ATTRIBUTE = "torchregress.spellings"
-_AMOUNTS = ("target", "lower", "upper", "exposure", "x_error", "y_error")
+_AMOUNTS = ("target", "lower", "upper", "exposure", "entry", "x_error", "y_error")
 _WORDS: dict[str | None, str] = {
     "point": "a decimal point",
     "comma": "a decimal comma",

@@ -14,7 +14,7 @@ from torchregress.tables.missing import declared_codes, screen, without_codes
 from torchregress.tables.rows import Parts, Rows, assemble, numbers, require_weight, take_rows, weighted
 
 _LISTS = ("target", "id", "features", "drop", "event", "lower", "upper", "y_error")
-_SINGLES = ("weight", "group", "time", "split", "exposure", "propensity")
+_SINGLES = ("weight", "group", "time", "split", "exposure", "entry", "propensity")
 _NEVER_FEATURES = ("target", "event", "lower", "upper")
 
 _OUTCOMES = ("target", "lower", "upper")
@@ -52,6 +52,7 @@ class Roles:
     y_error: list[str] = field(default_factory=list)
     x_error: dict[str, str] = field(default_factory=dict)
     missing: list[float] | None = None
+    entry: str | None = None
 
     def __post_init__(self) -> None:
         for role in _LISTS:
@@ -102,12 +103,13 @@ class Roles:
         return y
 
     def select_inputs(self, table: pd.DataFrame) -> Rows:
-        """Every row, to predict. Exposure and errors are needed; ids and group are taken if present."""
+        """Every row, to predict. Exposure and errors are needed; ids, group and entry, if present."""
         table = table.rename(columns=str)
         header = Header(table.columns)
         columns = {role: header.require(self._names(role)) for role in ("exposure", "x_error")}
         columns["id"] = [header.find(name) for name in self.id if name in header]
-        columns["group"] = [header.find(name) for name in self._names("group") if name in header]
+        for role in ("group", "entry"):
+            columns[role] = [header.find(name) for name in self._names(role) if name in header]
         parts = {role: table[names] for role, names in columns.items() if names}
         return self._named(input_rows(parts | {"features": table}, self.missing))
 

@@ -22,13 +22,17 @@ Parts = dict[str, pd.DataFrame]
 _ARGUMENTS = {
     "y": "target", "sample_weight": "weight", "groups": "group", "exposure": "exposure", "event": "event",
     "lower": "lower", "upper": "upper", "x_error": "x_error", "y_error": "y_error",
-    "propensity": "propensity",
+    "propensity": "propensity", "entry": "entry",
 }  # fmt: skip
 _BY_TARGET = ("target", "event", "lower", "upper", "y_error")
 _RULES = {
     "weight": (lambda v: v >= 0, "a weight must be finite and not negative"),
     "exposure": (lambda v: v > 0, "an exposure must be finite and positive"),
     "propensity": (lambda v: (v > 0) & (v <= 1), "a propensity must be above 0 and at most 1"),
+    "entry": (
+        lambda v: v < np.inf,
+        "an entry must be a finite number, such as 0 for a row watched from the start",
+    ),
     "event": (lambda v: (v == 0) | (v == 1), "an event must be 1 (seen) or 0 (censored)"),
     "y_error": (lambda v: v >= 0, "a standard deviation must be finite and not negative"),
 }
@@ -45,8 +49,8 @@ class Rows:
         y: Targets, (n, d), or None at prediction. A censored row holds a finite value from its interval.
         targets: Their names.
         ids: Columns that are only copied to the predictions.
-        extras: Those given among weight, exposure and propensity, (n,), and lower, upper and y_error,
-            (n, d). The bounds are equal where y was seen, and infinite where they are open.
+        extras: Those given among weight, exposure, entry and propensity, (n,), and lower, upper and
+            y_error, (n, d). The bounds are equal where y was seen, and infinite where they are open.
         x_error: Standard deviations, each column named after its feature.
         group, split: Labels, (n,), which ignore letter case and extra spaces.
         time: Numbers, (n,). Dates are seconds since 1970.
@@ -274,6 +278,16 @@ def _set_outcomes(parts: Parts, rows: Rows) -> None:
     )
 
 
+def _apply_entry(column: pd.DataFrame, rows: Rows) -> None:
+    """Refuse rows that ended before they entered. A target is at least its entry, whatever its bounds."""
+    assert rows.y is not None
+    entry, upper = rows.extras["entry"][:, None], rows.extras.get("upper", rows.y)
+    last = np.where(np.isfinite(upper), upper, rows.y)
+    _refuse_any(entry > last.min(1, keepdims=True), column, "which is after that row's target")
+    if "lower" in rows.extras:
+        rows.y, rows.extras["lower"] = np.maximum(rows.y, entry), np.maximum(rows.extras["lower"], entry)
+
+
 def _labels(column: pd.Series, role: str) -> np.ndarray:
     codes, labels = as_labels(column)
     values = np.array(labels, dtype=object)[codes]
@@ -285,15 +299,17 @@ def assemble(parts: Parts) -> Rows:
     """Check and parse the columns of each role."""
     if ("lower" in parts) != ("upper" in parts) or {"event", "lower"} <= set(parts):
         raise InputError("Describe censoring either by event, or by both lower and upper.")
-    for role in {"weight", "exposure", "propensity", "group", "time", "split"} & set(parts):
+    for role in {"weight", "exposure", "entry", "propensity", "group", "time", "split"} & set(parts):
         if parts[role].shape[1] != 1:
             raise InputError(f"{role} must be one column, with shape (rows,), not {parts[role].shape}.")
     rows = Rows(parts["features"], ids=parts["id"]) if "id" in parts else Rows(parts["features"])
     if "target" in parts or "lower" in parts:
         _set_outcomes(parts, rows)
-    for role in ("weight", "exposure", "propensity"):
+    for role in ("weight", "exposure", "entry", "propensity"):
         if role in parts:
             rows.extras[role] = _checked(parts[role], role)[:, 0]
+    if "entry" in parts and rows.y is not None:
+        _apply_entry(parts["entry"], rows)
     if (errors := parts.get("x_error")) is not None:
         rows.x_error = pd.DataFrame(_checked(errors, "y_error", optional=True), errors.index, errors.columns)
     if "group" in parts:
