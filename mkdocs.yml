@@ -10,6 +10,7 @@ nav:
   - sls.md
   - tariffs.md
   - lifetimes.md
+  - redshifts.md
   - constraints.md
   - calibration.md
   - diagnostics.md

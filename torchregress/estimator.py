@@ -245,6 +245,20 @@ class Regressor(RegressorMixin, BaseEstimator):
         rows = self._to_predict(X, exposure, groups, x_error, entry)
         return self._shaped(self.model_.survival(rows, np.atleast_1d(times).tolist()))
 
+    def predict_density(
+        self,
+        X: Any,
+        grid: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        entry: Any = None,
+    ) -> np.ndarray:
+        """The density averaged over each grid point's cell, shaped like quantiles, and uncalibrated."""
+        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        return self._shaped(self.model_.density(rows, np.atleast_1d(grid).tolist()))
+
     def predict_remaining(
         self,
         X: Any,
@@ -267,7 +281,7 @@ class Regressor(RegressorMixin, BaseEstimator):
     ) -> Distribution:
         """The distribution, uncalibrated, with batch shape (n,) and the event shape of a row of y."""
         rows = self._to_predict(X, exposure, groups, x_error, entry)
-        law = self.model_.law(rows)
+        law = self.model_.distribution(rows)
         return Scalar(law) if self._flat else law
 
     def predict_region(

@@ -116,7 +116,8 @@ def test_shift_weights_restore_the_coverage(line):
 def test_each_kind_of_prediction_warns_once_of_unfamiliar_rows(data, name):
     X, y = data
     model = Regressor("expectile" if "expectile" in name else "gaussian", options=QUICK).fit(X, y)
-    levels = [[0.5]] if name.endswith(("iles", "survival")) else []
+    levels = [[0.5]] if name.endswith(("iles", "survival", "tail_means")) else []
+    levels = {"predict_remaining": [0.0], "predict_density": [[0, 1]]}.get(name, levels)
     new = pd.DataFrame({"size": [0, 90, 0], "town": ["a", "a", "c"]})
     with warnings.catch_warnings(action="error"):
         assert model.far_outside(new).tolist() == [False, True, True]

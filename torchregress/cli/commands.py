@@ -71,6 +71,8 @@ OPTIONS: dict[str, dict[str, Option]] = {
         "quantiles": (_numbers, "[0.1,0.9]", "add these, uncalibrated"),
         "tail_means": (_numbers, "[0.995]", "add the mean beyond these quantiles, uncalibrated"),
         "survival": (_numbers, "[365,730]", "add P(Y > t) at these times, uncalibrated"),
+        "grid": (_numbers, "[0,1,101]", "add the density at so many points, from the first to the last"),
+        "stacked": (str, "stacked.csv", "write the mean of the rows' densities on that grid"),
         "log_volume": (_flag, "true", "add the log of the region's volume"),
         "region": (_flag, "true", "add the centre and bounds of each piece of the region"),
         "pieces": (int, "4", "the most pieces to write; the last then encloses the rest"),

@@ -135,24 +135,26 @@ class InputTable:
         return chain([first], batches)
 
 
-def refuse_overwrite(output: str, inputs: list[str], replaceable: Callable[[Path], bool]) -> None:
+def refuse_overwrite(
+    output: str, inputs: list[str], replaceable: Callable[[Path], bool], option: str = "output"
+) -> None:
     """Refuse an output that is an input, lies in one, or is a file that the command did not write."""
     path = Path(output)
     if path.is_dir():
-        raise InputError(f"output={output} is a folder. Name a file.")
+        raise InputError(f"{option}={output} is a folder. Name a file.")
     for source in filter(Path.exists, map(Path, inputs)):
         # The folder that the new file would appear in, whether or not its name is now a link.
         home = path.parent.resolve()
         if source.is_dir() and any(
             folder.exists() and folder.samefile(source) for folder in (home, *home.parents)
         ):
-            raise InputError(f"output={output} is inside the input {source}. Choose a place outside it.")
+            raise InputError(f"{option}={output} is inside the input {source}. Choose a place outside it.")
         files = source.rglob("*") if source.is_dir() else [source]
         if path.exists() and any(file.exists() and path.samefile(file) for file in files):
-            raise InputError(f"output={output} would overwrite the input {source}. Choose another name.")
+            raise InputError(f"{option}={output} would overwrite the input {source}. Choose another name.")
     if path.exists() and not (path.is_file() and (not path.stat().st_size or replaceable(path))):
         raise InputError(
-            f"output={output} would overwrite a file that is not an earlier result of this command. "
+            f"{option}={output} would overwrite a file that is not an earlier result of this command. "
             "Choose another name, or delete it first."
         )
 

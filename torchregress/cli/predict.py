@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchregress._utils.batches import Batch, chunks
 from torchregress._utils.errors import InputError, require_known
+from torchregress.cli.densities import Stack, check_stacked, grid_points, place_name
 from torchregress.cli.inputs import (
     InputTable,
     array_rows,
@@ -49,6 +50,7 @@ def prediction_table(
     survival: Sequence[float] = (),
     ids: pd.DataFrame | None = None,
     tail_means: Sequence[float] = (),
+    grid: Sequence[float] = (),
 ) -> pd.DataFrame:
     """The ids, each target's prediction and interval, what was asked for, and then the flags.
 
@@ -59,6 +61,7 @@ def prediction_table(
         survival: The times t at which to give P(Y > t).
         ids: The first columns, for a batch. A table's rows have their own.
         tail_means: The levels at which to give the mean beyond the quantile.
+        grid: The points at which to give the density.
     """
     batch = model.batch(rows)
     points = model.point(batch)
@@ -70,6 +73,7 @@ def prediction_table(
     columns |= _at_each(model, batch, "q", model.quantiles, quantiles)
     columns |= _at_each(model, batch, "tail_mean", model.tail_means, tail_means)
     columns |= _at_each(model, batch, "survival", model.survival, survival)
+    columns |= _at_each(model, batch, "density", model.density, grid)
     if model.censored and model.calibrated and model.loss.predicts == "distribution":
         # Censoring can leave the calibrated interval open at one end, where the model still has a view.
         tail = (1 - model.coverage) / 2
@@ -114,7 +118,7 @@ def _at_each(
     """Each target's column for each level or time, from a function that gives (n, places, d)."""
     if not (places := sorted(set(places))):
         return {}
-    names = (f"{kind}{place}".removesuffix(".0") for place in places)
+    names = (kind + place_name(place) for place in places)
     return _by_target(model, dict(zip(names, function(batch, places).unbind(1), strict=True)))
 
 
@@ -147,6 +151,8 @@ def predict_file(
     pieces: int | None = None,
     survival: Sequence[float] = (),
     tail_means: Sequence[float] = (),
+    grid: Sequence[float] = (),
+    stacked: str | None = None,
     device: str = "cpu",
     layout: Layout | None = None,
     own: Mapping[str, Any] | None = None,
@@ -155,6 +161,8 @@ def predict_file(
     """Stream a file's predictions into another, and return the lines that sum them up.
 
     Args:
+        grid: The first and the last point at which to give densities, and the number of points.
+        stacked: A file for the mean of the rows' densities.
         layout: How to read a table. By default as in training, where that fits.
         own: The classes of the user's own backbone, loss or calibrator.
         columns: The id, target, exposure, entry and group columns, where they differ from training.
@@ -164,6 +172,9 @@ def predict_file(
     pieces = _count_pieces(region, pieces)
     model = load_on(model_path, device, own)
     _choose_point(model, point)
+    stack = Stack(model, grid_points(grid, model))
+    if stacked is not None:
+        check_stacked(stacked, stack, output, [source, model_path])
     layout, notes, tally = layout or Layout(), list[str](), Counter[str]()
     if model.encoder is None:
         refuse_table_options(columns | layout.given)
@@ -173,7 +184,10 @@ def predict_file(
 
     def predictions() -> Iterator[pd.DataFrame]:
         for rows in batches:
-            frame = prediction_table(model, rows, quantiles, log_volume, pieces, survival, None, tail_means)
+            frame = prediction_table(
+                model, rows, quantiles, log_volume, pieces, survival, None, tail_means, stack.grid
+            )
+            stack.add(frame)
             tally.update(rows=len(frame), far=int(frame["far_outside"].sum()))
             tally.update(open=frame.columns.str.endswith("_uncalibrated_upper").any())
             if "in_region" in frame:
@@ -181,7 +195,14 @@ def predict_file(
             yield frame
 
     write_batches(output, predictions())
-    return [f"Wrote {tally['rows']:,} rows to {output}.", *notes, *_findings(model, tally)]
+    if stacked is not None:
+        write_batches(stacked, [stack.table()])
+    return [
+        f"Wrote {tally['rows']:,} rows to {output}.",
+        *stack.notes(stacked),
+        *notes,
+        *_findings(model, tally),
+    ]
 
 
 def _table_batches(

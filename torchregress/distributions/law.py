@@ -133,6 +133,28 @@ class Law(Distribution):
         parts = (part for _, part in self.blocks(tails.NODES))
         return torch.cat([torch.stack([tails.tail_mean(part, each) for each in levels], 1) for part in parts])
 
+    def density(self, grid: Sequence[float] | Tensor) -> Tensor:
+        """Each target's marginal density on an ascending grid, (n, points, d).
+
+        A point's value is the mean over its cell, which reaches halfway to its neighbours. So no narrow peak
+        or point mass slips through, and the trapezoidal rule gives exactly the probability within the grid.
+
+        Examples:
+            >>> from torchregress.distributions import as_law
+            >>> uniform = as_law(torch.distributions.Uniform(torch.zeros(1), 2.0))
+            >>> uniform.density([0, 1, 2, 3]).flatten().tolist()
+            [0.5, 0.5, 0.25, 0.0]
+        """
+        points = torch.as_tensor(grid, dtype=torch.float64)
+        if points.ndim != 1 or len(points) < 2 or not (points.isfinite().all() and (points.diff() > 0).all()):
+            raise InputError("A grid is two or more finite numbers in ascending order.")
+        edges = torch.cat([points[:1], (points[1:] + points[:-1]) / 2, points[-1:]])[:, None, None]
+        parts = (
+            torch.cat([part.cdf_below(edges[:1]), part.cdf(edges[1:])]) for _, part in self.blocks(len(edges))
+        )
+        masses = torch.cat([each.double().diff(dim=0) for each in parts], 1).relu()
+        return (masses / edges.diff(dim=0).to(masses)).transpose(0, 1)
+
     def transformed(self, scaler: "TargetScaler") -> "Law":
         """The distribution of `scaler.decode(Y)`: this one in the user's units and float64."""
         # The wrapper is a subclass of this class.

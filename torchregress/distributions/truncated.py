@@ -1,6 +1,7 @@
 """Distributions that are known to lie above a limit: lifetimes given an age, and targets never negative."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchregress._utils import sampling
 from torchregress._utils.errors import InputError
 from torchregress.distributions import tails
-from torchregress.distributions.law import Law
+from torchregress.distributions.law import Law, covariance
 from torchregress.distributions.roots import invert_cdf
 from torchregress.distributions.wrappers import WrappedLaw
 
@@ -20,6 +21,8 @@ _RARELY_REACHED = math.log(0.01)
 
 class Truncated(WrappedLaw):
     """The distribution of one target Y given Y > `start`: P(Y > y) = S(y) / S(start), with S from `base`.
+
+    A row to which the base gives no chance of getting so far ends at its start.
 
     Args:
         base: A distribution of one continuous target, with a formula for its CDF.
@@ -40,11 +43,8 @@ class Truncated(WrappedLaw):
         super().__init__(base)
         self.log_reached = base.log_survival(start.double()[:, None])
         self.start = start[:, None].to(self.log_reached)
-        if ruled_out := int(self.log_reached.isneginf().sum()):
-            raise InputError(
-                f"The model gives {ruled_out:,} rows no chance of reaching their entry or age. "
-                "Check that it is in the target's units."
-            )
+        self.unreached = self.log_reached.isneginf()
+        self.log_reached = self.log_reached.clamp(min=torch.finfo(torch.float64).min)
         if len(start):
             self.low = base.ends(self.start)[0].maximum(self.start.min())
 
@@ -62,7 +62,7 @@ class Truncated(WrappedLaw):
     def log_prob(self, value: Tensor) -> Tensor:
         value = self.broadcast(value).to(self.start)
         log_prob = self.base.log_prob(value) - self.log_reached[:, 0]
-        return log_prob.masked_fill((value < self.start)[..., 0], -math.inf)
+        return log_prob.masked_fill(((value < self.start) | self.unreached)[..., 0], -math.inf)
 
     def log_survival(self, value: Tensor) -> Tensor:
         value = self.broadcast(value).to(self.start)
@@ -145,3 +145,78 @@ class Truncated(WrappedLaw):
         removed = second + 2 * first * distance + distance.square() * lost
         rest = torch.stack([mean + shift, (variance - removed) / reached - shift.square()])
         return rest.where(lost < 0.5, kept).where(torch.stack([mean, variance]).isfinite(), math.inf)
+
+
+class Floored(WrappedLaw):
+    """The distribution of max(Y, floor), where Y follows `base`.
+
+    Above the floors `log_prob` is the base's. On one it is the base's density there, not a probability.
+
+    Args:
+        floor: Each target's least value, or -∞, (d,).
+    """
+
+    def __init__(self, base: Law, floor: Tensor) -> None:
+        self.floor = floor
+        super().__init__(base, floor)
+
+    def forward(self, y: Tensor) -> Tensor:
+        return y.maximum(self.floor.to(y))
+
+    def map_end(self, end: Tensor | float) -> Tensor:
+        return self.floor.clamp(min=end)  # type: ignore[call-overload]
+
+    @property
+    def mean(self) -> Tensor:
+        return self._corrected(self.base.mean, lambda points: points.mean(0))
+
+    @property
+    def variance(self) -> Tensor:
+        return self._corrected(self.base.variance, lambda points: points.var(0)).relu()
+
+    @property
+    def covariance(self) -> Tensor:
+        return self._corrected(self.base.covariance, covariance)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self.broadcast(value).to(self.floor)
+        return self.base.log_prob(value).masked_fill((value < self.floor).any(-1), -math.inf)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        value = self.broadcast(value).to(self.floor)
+        return self.base.cdf(value).masked_fill(value < self.floor, 0)
+
+    def cdf_below(self, value: Tensor) -> Tensor:
+        value = self.broadcast(value).to(self.floor)
+        return self.base.cdf_below(value).masked_fill(value <= self.floor, 0)
+
+    def log_survival(self, value: Tensor) -> Tensor:
+        value = self.broadcast(value).to(self.floor)
+        return self.base.log_survival(value).masked_fill(value < self.floor, 0)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.forward(self.base.rsample(sample_shape))
+
+    def _corrected(self, moment: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
+        """The base's moment, plus what the floor does to that of its points. Far above it, that is 0."""
+        return moment + self.base._from_points(lambda points: summary(self.forward(points)) - summary(points))
+
+
+def non_negative(law: Law, targets: Tensor) -> Law:
+    """The distribution with no probability below 0, for some `targets`, bool (d,).
+
+    One target is conditioned on being positive, which keeps its density. For several that has no formula, so
+    what lies below 0 moves on to it.
+
+    Examples:
+        >>> from torchregress.distributions import as_law
+        >>> half = non_negative(as_law(torch.distributions.Normal(torch.zeros(1), 1)), torch.tensor([True]))
+        >>> round(half.mean.item(), 3)
+        0.798
+    """
+    zero = torch.zeros(len(targets), dtype=torch.float64, device=targets.device)
+    if not (targets & (law.ends(zero)[0] < 0)).any():
+        return law
+    if len(targets) == 1 and law.exact_cdf:
+        return Truncated(law, zero.expand(law.batch_shape))
+    return Floored(law, zero.where(targets, -math.inf))

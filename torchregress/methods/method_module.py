@@ -208,7 +208,7 @@ class MethodModule(RegressionModule):
     def predict_distribution(self, x: Any) -> Law:
         """The distribution, uncalibrated, with batch shape (n,) and event shape (d,)."""
         with full_precision():
-            return self._predictor().law(self._features(x))
+            return self._predictor().distribution(self._features(x))
 
     def predict_interval(self, x: Any) -> tuple[Tensor, Tensor]:
         """The calibrated lower and upper ends, each (n, d). Several targets get a box that holds all."""

@@ -19,6 +19,7 @@ from torchregress.metrics.coverage import (
     log_volume,
     marginal_coverage,
 )
+from torchregress.metrics.errors import bias, nmad, outlier_rate
 from torchregress.metrics.posteriors import (
     c2st,
     sbc_uniformity_pvalue,
@@ -26,6 +27,7 @@ from torchregress.metrics.posteriors import (
     tarp_coverage,
 )
 from torchregress.metrics.scores import (
+    cde_loss,
     censored_nll,
     crps,
     energy_score,
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
         NLL,
         RMSE,
         CalibrationError,
+        CDELoss,
         CensoredCoverage,
         CensoredNLL,
         CoverageByGroup,
@@ -65,6 +68,7 @@ __all__ = [
     "CRPS",
     "NLL",
     "RMSE",
+    "CDELoss",
     "CalibrationError",
     "CensoredCoverage",
     "CensoredNLL",
@@ -83,11 +87,13 @@ __all__ = [
     "PinballScore",
     "WorstSlabCoverage",
     "actual_vs_expected",
+    "bias",
     "binomial_interval",
     "brier_score",
     "c2st",
     "calibration_curve",
     "calibration_error",
+    "cde_loss",
     "censored_coverage",
     "censored_nll",
     "concordance",
@@ -108,6 +114,8 @@ __all__ = [
     "lorenz_curve",
     "marginal_coverage",
     "nll",
+    "nmad",
+    "outlier_rate",
     "pinball_score",
     "pit",
     "rmse",

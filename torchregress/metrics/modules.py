@@ -132,6 +132,15 @@ class CRPS(RowMean):
         super().__init__({}, **kwargs)
 
 
+class CDELoss(RowMean):
+    """The mean of `cde_loss`."""
+
+    function = scores.cde_loss
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__({}, **kwargs)
+
+
 class EnergyScore(RowMean):
     """The mean of `energy_score`."""
 
@@ -317,7 +326,7 @@ class StoredRows(Float64Metric):
 
 
 class OfAllRows(StoredRows):
-    """`function(prediction, target, third, **options)` of all rows, for one target and a point prediction."""
+    """`function(prediction, target, exposure, **options)` of all rows, for one target."""
 
     higher_is_better: bool | None = True
     function: Callable[..., Tensor]

@@ -1,4 +1,4 @@
-"""Errors and proper scores. Lower is better, and all are in the target's units except the likelihoods.
+"""Errors and proper scores. Lower is better, and all are in the target's units except those of densities.
 
 Targets are (n,) or (n, d). `reduction="none"` gives one value for each row, in place of their mean.
 """
@@ -15,6 +15,7 @@ from torchregress._utils.precision import on_any_device
 from torchregress.distributions.location import Gaussian, censored_log_prob
 from torchregress.metrics.calibration import cdf_up_to
 from torchregress.metrics.inputs import (
+    DRAWS,
     Forecast,
     Intervals,
     Reduction,
@@ -23,6 +24,7 @@ from torchregress.metrics.inputs import (
     as_draws,
     as_point,
     check_level,
+    columns,
     is_quasi_random,
     matched,
     quantile,
@@ -99,6 +101,45 @@ def crps(prediction: Forecast, target: Tensor, *, fair: bool = True, reduction: 
     errors, m = (draws - target).permute(1, 2, 0).contiguous().sort().values, len(draws)
     weights = torch.arange(1 - m, m, 2).to(errors) / _pairs(prediction, m, fair)
     return reduce((errors.abs().mean(-1) - errors @ weights).mean(1), reduction)
+
+
+@on_any_device
+def cde_loss(
+    prediction: Distribution | Tensor,
+    target: Tensor,
+    grid: Tensor | None = None,
+    *,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """∫ p² - 2 p(y): the integrated squared error of a conditional density, less a constant.
+
+    Unlike `nll` it stays finite where a target is ruled out. A distribution's integral is the mean of its
+    density at quasi-random points, joint over the targets.
+
+    Args:
+        prediction: A distribution, or one target's densities on the `grid`, (n, points).
+        grid: Ascending, (points,). The density is linear between its points, and 0 beyond them.
+
+    Examples:
+        >>> round(cde_loss(torch.distributions.Uniform(torch.zeros(1), 2.0), torch.ones(1)).item(), 3)
+        -0.5
+    """
+    if grid is None:
+        law = as_distribution(prediction)
+        y = shaped_for(law, target)
+        each = [cde_from_draws(part, part.points(DRAWS), y[rows]) for rows, part in law.blocks(DRAWS)]
+        return reduce(torch.cat(each), reduction)
+    densities, grid = columns(prediction), columns(grid).flatten()
+    if densities.shape[1] != len(grid) or len(grid) < 2 or not (grid.diff() > 0).all():
+        raise InputError(
+            "Densities of shape (rows, points) need a grid of as many points, in ascending order."
+        )
+    y = matched(densities[:, 0], target)[1].contiguous()
+    left = torch.bucketize(y, grid[1:-1])
+    along = (y - grid[left]) / grid.diff()[left]
+    at_target = densities.gather(1, left).lerp(densities.gather(1, left + 1), along)
+    at_target = at_target.masked_fill((along < 0) | (along > 1), 0)[:, 0]
+    return reduce(torch.trapezoid(densities.square(), grid) - 2 * at_target, reduction)
 
 
 @on_any_device
@@ -184,6 +225,11 @@ def interval_score(
     lower, upper, target = matched(*as_bounds(prediction, level), target)
     miss = (lower - target).relu() + (target - upper).relu()
     return reduce((upper - lower + 2 / (1 - check_level(level)) * miss).mean(1), reduction)
+
+
+def cde_from_draws(law: Distribution, draws: Tensor, y: Tensor) -> Tensor:
+    """Each row's `cde_loss`, (n,), given draws that stand for the distribution."""
+    return law.log_prob(draws).double().exp().mean(0) - 2 * law.log_prob(y).double().exp()
 
 
 def _log_mass(prediction: Distribution, lower: Tensor, upper: Tensor) -> Tensor:

@@ -107,6 +107,7 @@ def _upgrade_state(old: dict[str, Tensor], spec: dict[str, Any], encoder: Encode
         state[name.replace("knee", "power")] = torch.zeros_like(state[name])
     for name, like in (("backbone.limits", state["backbone.gain"]), ("limits.seen", state["scaler.centre"])):
         state[name] = torch.stack([torch.full_like(like, end) for end in (-torch.inf, torch.inf)])
+    state["limits.confines"] = torch.tensor(False)
     applied = spec["constraint"]["name"] == "none" and not encoder.linear
     limits = spec["data"].get("limits") if applied else None
     for name in ("non_negative", "whole"):

@@ -16,6 +16,7 @@ from torchregress.distributions import Law, Truncated
 from torchregress.distributions.mixed import WithPointMasses
 from torchregress.distributions.point_masses import PointMasses
 from torchregress.distributions.scaling import TargetScaler
+from torchregress.distributions.truncated import non_negative
 from torchregress.distributions.wrappers import Deferred
 from torchregress.losses import Objective
 from torchregress.model.checks import check_roles, roles
@@ -159,10 +160,18 @@ class Predictor(nn.Module):
         return Truncated(prediction, batch["entry"].to(self.device))
 
     def law(self, rows: Any) -> Law:
-        """The predictive distribution, which carries no guarantee."""
+        """The distribution as it was fitted, which carries no guarantee."""
         if isinstance(prediction := self.predict(rows), Law):
             return prediction
         raise InputError(f"{self.method} predicts no distribution. Use method=mdn or method=gaussian.")
+
+    def distribution(self, rows: Any) -> Law:
+        """`law`, with no probability below 0 for a target that has never been negative."""
+        return non_negative(self.law(rows), self.limits.non_negative & self.limits.confines)
+
+    def density(self, rows: Any, grid: list[float]) -> Tensor:
+        """Each target's marginal density, averaged over the cell of each grid point: (n, points, d)."""
+        return self.distribution(rows).density(grid)
 
     def point(self, rows: Any) -> Tensor:
         """The mean, or what the method's `point` names: (n, d)."""
@@ -172,7 +181,10 @@ class Predictor(nn.Module):
         """The model's own quantiles of each target, uncalibrated: (n, levels, d)."""
         if self.loss.predicts == "expectiles":
             raise InputError("This method predicts expectiles, which are not quantiles. Use method=quantile.")
-        return self.predict(rows).quantile(levels)
+        if self.loss.predicts == "distribution":
+            return self.distribution(rows).quantile(levels)
+        quantiles = self.predict(rows).quantile(levels)
+        return quantiles.relu().where(self.limits.non_negative & self.limits.confines, quantiles)
 
     def expectiles(self, rows: Any, levels: list[float]) -> Tensor:
         """Each target's expectiles, (n, levels, d)."""
@@ -182,14 +194,14 @@ class Predictor(nn.Module):
 
     def tail_means(self, rows: Any, levels: list[float]) -> Tensor:
         """Each target's mean beyond its quantile at each level, uncalibrated: (n, levels, d)."""
-        return self.law(rows).tail_mean(levels)
+        return self.distribution(rows).tail_mean(levels)
 
     def survival(self, rows: Any, times: list[float]) -> Tensor:
         """P(Y > t) under the model's own distribution, uncalibrated: (n, times, d)."""
         at = torch.tensor(times, dtype=torch.float64, device=self.device)
         if at.ndim != 1 or at.isnan().any():
             raise InputError(f"The times must be a list of numbers, not {times}.")
-        return self.law(rows).log_survival(at[:, None, None]).exp().transpose(0, 1)
+        return self.distribution(rows).log_survival(at[:, None, None]).exp().transpose(0, 1)
 
     @torch.no_grad()
     def uncertainty(self, rows: Any) -> tuple[Tensor, Tensor]:

@@ -75,6 +75,7 @@ class Limits(Float64Buffers):
 
     Attributes:
         non_negative, whole: Whether each target is never negative, and always whole, (d,).
+        confines: Whether a distribution keeps to the sign too. That of a model of format 1 does not.
         seen: Each target's least and greatest value, (2, d), or infinite ones where that is no guide.
 
     Examples:
@@ -86,12 +87,14 @@ class Limits(Float64Buffers):
 
     non_negative: Tensor
     whole: Tensor
+    confines: Tensor
     seen: Tensor
 
     def __init__(self, d: int) -> None:
         super().__init__()
         for name in ("non_negative", "whole"):
             self.register_buffer(name, torch.zeros(d, dtype=torch.bool))
+        self.register_buffer("confines", torch.tensor(True))
         self.register_buffer("seen", torch.tensor([[-torch.inf], [torch.inf]]).double().repeat(1, d))
 
     def fit(self, rows: Batch, inferred: bool, extrapolates: bool) -> None:

@@ -19,6 +19,7 @@ from torchregress.methods.building import build_method
 from torchregress.methods.config import compose
 from torchregress.metrics.calibration import curve_error
 from torchregress.metrics.inputs import reduce
+from torchregress.metrics.scores import cde_from_draws
 from torchregress.model import Model
 from torchregress.model.checks import check_training, coverage_weights
 from torchregress.model.model import seeded
@@ -225,10 +226,14 @@ def _scores(model: Model, rows: Batch, evidence: Evidence) -> dict[str, Any]:
         figures["energy_score"] = metrics.energy_score(
             evidence.draws, evidence.y, partners=len(evidence.draws), fair=False
         )
+    if evidence.law is not None and len(model.targets) == 1 and not evidence.has_atoms:
+        figures["cde_loss"] = cde_from_draws(evidence.law, evidence.draws, evidence.y).mean()
     points = torch.cat([model.point(part) for part in split(rows, ROWS_AT_ONCE)])
     errors = points - y
     figures |= {"rmse": metrics.rmse(points, y), "mae": errors.abs().mean()}
     figures |= _by_target("rmse", errors.square().mean(0).sqrt(), model)
+    if len(model.targets) == 1:
+        figures |= _robust_errors(points, y, is_rate="exposure" in model.loss.roles)
     if (y >= 0).all() and y.sum() > 0:
         figures["predicted_over_actual"] = points.sum() / y.sum()
     if "exposure" in model.loss.roles and (y >= 0).all():
@@ -239,6 +244,17 @@ def _scores(model: Model, rows: Batch, evidence: Evidence) -> dict[str, Any]:
             evidence.sections = [*evidence.sections, section][:MOST_PLOTTED]
     by_frequency = metrics.error_by_frequency(points, y, y)
     return figures | {f"{name}_mae": each.nanmean() for name, each in by_frequency.items()}
+
+
+def _robust_errors(points: Tensor, y: Tensor, is_rate: bool) -> dict[str, Tensor]:
+    """Also scaled by 1 + y, for a target that is never negative and is neither a count nor an amount."""
+    kinds = {"": False} | ({"scaled_": True} if (y >= 0).all() and not is_rate else {})
+    functions = {"bias": metrics.bias, "nmad": metrics.nmad, "outlier_rate": metrics.outlier_rate}
+    return {
+        prefix + name: function(points, y, scaled=scaled)[0]  # type: ignore[operator]
+        for prefix, scaled in kinds.items()
+        for name, function in functions.items()
+    }
 
 
 def _by_target(name: str, values: Tensor, model: Model) -> dict[str, Tensor]:
