@@ -82,6 +82,9 @@ class Backbone(nn.Module):
     def body(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def adapt(self, x: Tensor) -> None:
+        """Fit what the body takes from the training rows' features alone, (n, p), before training."""
+
     def start(self, x: Tensor) -> Tensor:
         return linear_outputs(x, self.slopes, self.intercepts)
 
@@ -166,7 +169,8 @@ def linear_outputs(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
     return intercepts + nn.functional.pad(x @ slopes, (0, intercepts.shape[-1] - slopes.shape[-1]))
 
 
-_MOST_WAVES = 384
+_MOST_WAVES, _MOST_CURVES = 384, 192
+_CURVES = 4
 
 
 class PeriodicEmbedding(nn.Module):
@@ -193,6 +197,40 @@ class PeriodicEmbedding(nn.Module):
         return self.phases.addcmul(self.frequencies, x.index_select(-1, self.columns)).sin() * self.amplitudes
 
 
+class PiecewiseLinearEmbedding(nn.Module):
+    """Learned piecewise-linear functions of some columns, with knots at quantiles (Gorishniy et al., 2022).
+
+    They start at zero, and let a network follow steps and bends wherever the rows are dense.
+
+    Args:
+        bins: The number of pieces of each function.
+        curves: How many functions to make for each column.
+    """
+
+    columns: Tensor
+    starts: Tensor
+    slopes: Tensor
+
+    def __init__(self, columns: Sequence[int], bins: int, curves: int, members: int) -> None:
+        super().__init__()
+        self.register_buffer("columns", torch.tensor(columns).long(), False)
+        for name in ("starts", "slopes"):
+            self.register_buffer(name, torch.zeros(len(columns), bins))
+        self.rises = nn.Parameter(torch.zeros(members, len(columns), bins, curves))
+
+    def adapt(self, x: Tensor) -> None:
+        """Put the knots at the quantiles of the training rows, (n, p). A bin between ties stays unused."""
+        knots = x[:, self.columns].quantile(torch.linspace(0, 1, self.starts.shape[1] + 1).to(x), 0).T
+        widths = knots.diff()
+        self.starts.copy_(knots[:, :-1])
+        self.slopes.copy_(widths.reciprocal().where(widths > 1e-5, 0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        filled = ((x.index_select(-1, self.columns)[..., None] - self.starts) * self.slopes).clamp(0, 1)
+        rows = "ncb" if x.ndim == 2 else "mncb"
+        return torch.einsum(f"{rows},mcbk->mnck", filled - 0.5, self.rises).flatten(2)
+
+
 @register
 class MLP(Backbone):
     """A perceptron with SiLU activations for each member.
@@ -201,7 +239,8 @@ class MLP(Backbone):
         continuous: The columns that hold numbers with more than two values.
         width, depth: The size and number of the hidden layers.
         waves: Periodic features for each continuous column. Wide tables get fewer.
-        frequency: The spread of their first frequencies, in cycles per standard deviation.
+        bins: The number of pieces in the piecewise-linear features of each such column, or 0 for none.
+        frequency: The spread of the waves' first frequencies, in cycles per standard deviation.
         dropout: The share of hidden units dropped in training. Like `frequency`, it can differ by member.
 
     Examples:
@@ -224,25 +263,33 @@ class MLP(Backbone):
         waves: int = 8,
         frequency: float | Sequence[float] = 0.15,
         dropout: float | Sequence[float] = 0.0,
+        bins: int = 0,
     ) -> None:
         super().__init__(p, outputs, locations, members)
         frequencies, rates = (
             torch.tensor(each).float().expand(members).reshape(-1, 1, 1) for each in (frequency, dropout)
         )
-        if min(width, depth) < 1 or waves < 0 or not ((rates >= 0) & (rates < 1)).all():
-            raise InputError("The backbone needs width ≥ 1, depth ≥ 1, waves ≥ 0 and 0 ≤ dropout < 1.")
+        if min(width, depth) < 1 or min(waves, bins) < 0 or not ((rates >= 0) & (rates < 1)).all():
+            raise InputError("The backbone needs width, depth ≥ 1, waves, bins ≥ 0 and 0 ≤ dropout < 1.")
         self.drops = bool(rates.any())
         self.register_buffer("dropout", rates.clone(), persistent=False)
         waves = min(waves, _MOST_WAVES // len(continuous)) if continuous else 0
         self.embedding = PeriodicEmbedding(continuous, waves, frequencies) if waves else None
-        sizes = chain([p + waves * len(continuous)], repeat(width, depth))
+        curves = min(_CURVES, _MOST_CURVES // len(continuous)) if continuous and bins else 0
+        self.pieces = PiecewiseLinearEmbedding(continuous, bins, curves, members) if curves else None
+        sizes = chain([p + (waves + curves) * len(continuous)], repeat(width, depth))
         # One weight for each feature lets training mute a useless one in a single place.
         self.relevance = nn.Parameter(torch.ones(members, 1, p))
         self.hidden = nn.ModuleList(BatchedLinear(members, a, b) for a, b in pairwise(sizes))
         self.last = BatchedLinear(members, width, outputs, zero=True)
 
+    def adapt(self, x: Tensor) -> None:
+        if self.pieces is not None:
+            self.pieces.adapt(x)
+
     def body(self, x: Tensor) -> Tensor:
-        x = torch.cat([x * self.relevance, *([self.embedding(x)] if self.embedding else [])], -1)
+        embedded = (embed(x) for embed in (self.embedding, self.pieces) if embed is not None)
+        x = torch.cat([x * self.relevance, *embedded], -1)
         for layer in self.hidden:
             x = nn.functional.silu(layer(x))
             if self.training and self.drops:

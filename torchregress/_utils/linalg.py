@@ -207,6 +207,19 @@ class PrecisionFactor(nn.Module):
         return torch.cat([-diagonal.log(), (factors / diagonal.unsqueeze(-1))[..., rows, columns]], -1)
 
 
+def principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues (k,) and eigenvectors (p, k) of xᵀx, for x of shape (n, p) and k = min(n, p).
+
+    With fewer rows than columns they come from x xᵀ, and an axis along which x does not vary is zero.
+    """
+    if len(x) >= x.shape[1]:
+        spectrum, basis = torch.linalg.eigh(x.T @ x)
+        return spectrum.clamp(min=0), basis
+    spectrum, rows = torch.linalg.eigh(x @ x.T)
+    varies = spectrum > 1e-12 * spectrum[-1]
+    return spectrum * varies, x.T @ (rows * spectrum.rsqrt().where(varies, 0))
+
+
 def ridge(x: Tensor, y: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """Minimise Σ w |y - xW - b|² + λ |W|², each target's λ chosen by generalised cross-validation.
 
@@ -229,8 +242,8 @@ def ridge(x: Tensor, y: Tensor, weights: Tensor | None = None) -> tuple[Tensor, 
     w = x.new_ones(n, 1) if weights is None else (weights / weights.mean()).double()[:, None]
     x_mean, y_mean = (w * x).mean(0), (w * y).mean(0)
     x, y = w.sqrt() * (x - x_mean), w.sqrt() * (y - y_mean)
-    spectrum, basis = torch.linalg.eigh(x.T @ x)
-    spectrum, projected = spectrum.clamp(min=0), basis.T @ (x.T @ y)
+    spectrum, basis = principal_axes(x)
+    projected = basis.T @ (x.T @ y)
 
     penalties = n * torch.logspace(-8, 3, 45).to(x)[:, None]
     inverse = 1 / (spectrum + penalties)

@@ -37,6 +37,8 @@ DEFAULTS = {
     # Simulators are smooth, so the trial that chooses these settings for tables is not worth its time.
     "backbone.frequency": 0.3,
     "backbone.dropout": 0.0,
+    "backbone.bins": 0,
+    "backbone.stack": False,
 }
 FOR_TIES = {"method.bend": True, "method.point_masses": True}
 """For a density of simulations that many rows share, such as counts, on which a plain one would collapse."""

@@ -137,6 +137,7 @@ class AnchoredMixtureObjective(Objective):
     """Starts from a mixture of a linear fit's residuals, and scores censored rows by their intervals."""
 
     loss: "AnchoredMixtureLoss"
+    reweights = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         slopes, intercepts, whitener, residuals = whitened_residuals(batch)
@@ -152,6 +153,57 @@ class AnchoredMixtureObjective(Objective):
         members = self.loss.predict(outputs.flatten(0, 1)[None])
         ends = (batch[end].repeat(len(outputs), 1) for end in ("lower", "upper"))
         return -members.log_prob_between(*ends).view(outputs.shape[:2])
+
+    def widest(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The largest whitened error of the members' median."""
+        y = batch["y"].to(outputs)
+        errors = y - self.location(outputs, torch.stack(y.aminmax(dim=0))).median(0).values
+        return (errors @ self.loss.whitener.T).abs().amax(0)
+
+    def narrowed(self, outputs: Tensor, widest: Tensor) -> Tensor:
+        """A faint component that is absurdly wide would rule the mean of a skewed target."""
+        loss = self.loss
+        _, log_scale, _, _, raw = loss.split(outputs)
+        excess = (raw[..., : loss.d, :] + log_scale.unsqueeze(-3) - widest.to(outputs).log()[:, None]).relu()
+        changes = nn.functional.pad(excess, (0, 0, 0, loss.precision.size - loss.d)).flatten(-3, -2).mT
+        return outputs - nn.functional.pad(changes / loss.gain, (sum(loss.sizes[:-1]), 0))
+
+    def location(self, outputs: Tensor, ends: Tensor) -> Tensor:
+        """The mixture's mean, once its centres are within the ends."""
+        weights, centres = self._components(outputs, ends)
+        return (weights * centres).sum(-3).mT
+
+    def relocated(
+        self, outputs: Tensor, location: Tensor, ends: Tensor, reweighting: Tensor | float = 0.0
+    ) -> Tensor:
+        """Shifting sharp modes would cost much likelihood, where weighing them anew costs little.
+
+        The least change with a given mean is an exponential tilt, which favours the components on one side,
+        and moves the wide ones most. This takes one step of it, and shifts the components for the rest.
+        """
+        loss = self.loss
+        _, log_scale, _, _, raw = loss.split(outputs)
+        weights, centres = self._components(outputs, ends)
+        mean, unit = (weights * centres).sum(-3, True), log_scale.neg().exp().unsqueeze(-3)
+        offsets, shift = (
+            loss.whitener @ (each - mean) * unit for each in (centres, location.mT.unsqueeze(-3))
+        )
+        widths = raw[..., : loss.d, :].clamp(-15, 15).exp()
+        variance = (weights * (offsets**2 + widths**2)).sum(-3, True)
+        tilt = 2 * reweighting * ((shift / variance * offsets).sum(-2, True) / 2).tanh()
+        weights = nn.functional.normalize(weights * tilt.exp(), 1, -3)
+        pace = widths ** (2 * reweighting)
+        moves = (shift - (weights * offsets).sum(-3, True)) * pace / (weights * pace).sum(-3, True)
+        changes = torch.cat([tilt.squeeze(-2), moves.flatten(-3, -2) / loss.gain], -2).mT
+        return outputs + nn.functional.pad(changes, (2 * loss.d, loss.sizes[-1]))
+
+    def _components(self, outputs: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights, (members, K, 1, n), and the centres in training units, (members, K, d, n)."""
+        location, log_scale, log_weights, centres, _ = self.loss.split(outputs)
+        centres = location.unsqueeze(-3) + invert(self.loss.whitener) @ (
+            log_scale.exp().unsqueeze(-3) * centres
+        )
+        return log_weights.exp().unsqueeze(-2), centres.clamp(*ends[..., None])
 
 
 @register
@@ -192,14 +244,14 @@ class AnchoredMixtureLoss(Loss):
     def n_outputs(self, d: int) -> int:
         return sum(self.sizes)
 
-    def _split(self, outputs: Tensor) -> tuple[Tensor, ...]:
+    def split(self, outputs: Tensor) -> tuple[Tensor, ...]:
         """The outputs' parts with the rows on the last axis, along which a CPU can vectorise."""
         location, log_scale, logits, *own = outputs.mT.contiguous().split(self.sizes, -2)
         centres, raw = (self.gain * part.unflatten(-2, (self.K, -1)) for part in own)
         return location, log_scale.clamp(-15, 15), logits.log_softmax(-2), centres, raw
 
     def pointwise(self, y_pred: Tensor, target: Tensor) -> Tensor:
-        location, log_scale, log_weights, centres, raw = self._split(y_pred)
+        location, log_scale, log_weights, centres, raw = self.split(y_pred)
         same_shape(location.mT.shape, target)
         standard = self.whitener @ (target.mT - location) * log_scale.neg().exp()
         distances, log_dets = self.precision.measure(raw, standard.unsqueeze(-3) - centres)
@@ -207,9 +259,7 @@ class AnchoredMixtureLoss(Loss):
         return constant + log_scale.sum(-2) - (log_weights + log_dets).sub(distances, alpha=0.5).logsumexp(-2)
 
     def predict(self, outputs: Tensor) -> GaussianMixture:
-        location, log_scale, log_weights, centres, raw = (
-            part.movedim(-1, 1) for part in self._split(outputs)
-        )
+        location, log_scale, log_weights, centres, raw = (part.movedim(-1, 1) for part in self.split(outputs))
         factors = self.precision(raw)
         scale = log_scale.exp().unsqueeze(-2)
         centres = location.unsqueeze(-2) + transform(invert(self.whitener), scale * centres)

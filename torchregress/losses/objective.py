@@ -1,8 +1,9 @@
 """How a loss is trained as a method: its warm start, what is minimised, and what is fitted afterwards."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch
@@ -26,6 +27,10 @@ class Objective:
     Args:
         loss: The loss to train.
 
+    Attributes:
+        stackable: Whether other learners may correct its locations, through `location` and `relocated`.
+        reweights: Whether `relocated` reads its argument `reweighting`.
+
     Examples:
         >>> import torch
         >>> from torchregress.losses import MSELoss
@@ -33,6 +38,9 @@ class Objective:
         >>> objective.training_loss(objective.outputs(lambda x: 3 * x[None], batch), batch)
         tensor([[9., 9.]])
     """
+
+    stackable: ClassVar[bool] = True
+    reweights: ClassVar[bool] = False
 
     def __init__(self, loss: "Loss") -> None:
         self.loss = loss
@@ -89,6 +97,35 @@ class Objective:
         It is also called at checkpoints. So its result must not depend on an earlier call, and must change
         neither `training_loss` nor `validation_loss`.
         """
+
+    def widest(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The limits for `narrowed`, (d,), from the outputs on the training rows."""
+        return torch.full_like(batch["y"][0], torch.inf)
+
+    def narrowed(self, outputs: Tensor, widest: Tensor) -> Tensor:
+        """The outputs of a new row, whose widths may multiply to far more than any training row's did."""
+        return outputs
+
+    def location(self, outputs: Tensor, ends: Tensor) -> Tensor:
+        """The mean of each target's locations, (members, n, d), within `ends`, (2, d)."""
+        d = ends.shape[1]
+        return outputs[..., : self.loss.n_locations(d)].unflatten(-1, (-1, d)).mean(-2).clamp(*ends)
+
+    def centred(self, outputs: Tensor, location: Tensor) -> Tensor:
+        """The outputs, with `location`, (members, n, d), taken from each target's locations."""
+        d = location.shape[-1]
+        repeated = location.repeat(1, 1, self.loss.n_locations(d) // d)
+        return outputs - nn.functional.pad(repeated, (0, outputs.shape[-1] - repeated.shape[-1]))
+
+    def relocated(
+        self, outputs: Tensor, location: Tensor, ends: Tensor, reweighting: Tensor | float = 0.0
+    ) -> Tensor:
+        """Outputs like these whose `location` is the given one.
+
+        Args:
+            reweighting: From 0 to 1, how far a mixture gets there by changing its components' weights.
+        """
+        return self.centred(outputs, self.location(outputs, ends) - location)
 
     def effects(self, slopes: Tensor, intercepts: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients of a linear model's prediction, from those of its locations."""

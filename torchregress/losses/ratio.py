@@ -57,6 +57,7 @@ class ContrastObjective(Objective):
     """Scores a row's own targets against those of other rows in its batch."""
 
     loss: "Contrast"
+    stackable = False
 
     def require_parts(self) -> None:
         if not hasattr(self.loss, "reference"):

@@ -14,9 +14,6 @@ from torchregress.methods.config import Config, PartConfig, compose_spec, defaul
 from torchregress.model import Constraint, Method, Part
 from torchregress.model.method import BASES
 
-MEMBERS = 4
-"""By default. Our backbones train all members at little more than the cost of one, but a user's cannot."""
-
 
 def build_method(config: Config) -> Method:
     """The method that a config describes.
@@ -33,6 +30,7 @@ def build_method(config: Config) -> Method:
         "point",
         "bend",
         "point_masses",
+        "stack",
         "calibrate",
         "by_group",
         "covers",
@@ -49,7 +47,9 @@ def build_method(config: Config) -> Method:
             inferred=config.constraint["name"] == "none",
         ),
     )
-    return replace(method, members=config.members or (1 if method.own_backbone else MEMBERS))
+    # Our backbones train all members at little more than the cost of one, but a user's cannot.
+    usual = 1 if method.own_backbone else config.trainer.effort.members
+    return replace(method, members=config.members or usual)
 
 
 def build_part(config: PartConfig, base: type = object, noun: str = "class") -> Part:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from torchregress._utils import configs
 from torchregress._utils.errors import InputError, check_coverage, require_known, unknown
 from torchregress._utils.internals import compose_config
+from torchregress.methods.effort import EFFORTS, Effort
 
 Spec = dict[str, Any]
 """Settings as Hydra composes them and a run's folder records them, before `Config.parse`."""
@@ -47,45 +48,49 @@ class TrainerConfig:
     """How to train. `configs/train.yaml` explains each setting, and gives its default.
 
     Attributes:
+        effort: What the top-level key of that name chooses.
         extra: Further arguments of Lightning's Trainer.
     """
 
     accelerator: str
     devices: int
     precision: str
-    threads: int
+    threads: int | None
     max_epochs: int | None
     batch_size: int | None
     learning_rate: float | None
     weight_decay: float | None
     optimizer: Any
     scheduler: Any
-    validation_fraction: float
-    folds: int
+    validation_fraction: float | None
+    folds: int | None
     test_fraction: float
     progress: bool
     logger: Any
     checkpoint_seconds: float
     rows_in_memory: int | None
+    effort: Effort = EFFORTS["default"]
     extra: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _require_flag("trainer.progress", self.progress)
         for key in ("folds", "threads", "batch_size"):
-            _require(f"trainer.{key}", getattr(self, key), Integral, 1, optional=key == "batch_size")
+            _require(f"trainer.{key}", getattr(self, key), Integral, 1, optional=True)
         _require("trainer.max_epochs", self.max_epochs, Integral, 0, optional=True)
         for key in ("validation_fraction", "test_fraction"):
-            _require(f"trainer.{key}", getattr(self, key), Real, 0, 1)
+            _require(f"trainer.{key}", getattr(self, key), Real, 0, 1, optional=key == "validation_fraction")
         for key in ("learning_rate", "weight_decay"):
             _require(f"trainer.{key}", getattr(self, key), Real, 0, optional=True)
             if self.optimizer is not None and getattr(self, key) is not None:
                 raise InputError(f"trainer.optimizer would ignore trainer.{key}. Give it to the optimiser.")
 
     @classmethod
-    def parse(cls, settings: Mapping[str, Any]) -> Self:
-        own = {each.name for each in fields(cls)} - {"extra"}
+    def parse(cls, settings: Mapping[str, Any], effort: Any = "default") -> Self:
+        if not isinstance(effort, str) or effort not in EFFORTS:
+            raise unknown("effort", effort, EFFORTS)
+        own = {each.name for each in fields(cls)} - {"effort", "extra"}
         extra = {key: value for key, value in settings.items() if key not in own}
-        return cls(**{key: settings[key] for key in own}, extra=extra)
+        return cls(**{key: settings[key] for key in own}, effort=EFFORTS[effort], extra=extra)
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,7 @@ class Config:
     members: int | None
     bend: bool
     point_masses: bool
+    stack: bool
     calibrate: bool
     by_group: bool
     covers: str | None
@@ -125,7 +131,11 @@ class Config:
             raise unknown("point", self.point, points)
         _require("seed", self.seed, Integral, 0, 2**32)
         _require("method.members", self.members, Integral, 1, 257, optional=True)
-        flags = {"method.bend": self.bend, "method.point_masses": self.point_masses}
+        flags = {
+            "method.bend": self.bend,
+            "method.point_masses": self.point_masses,
+            "backbone.stack": self.stack,
+        }
         for key, flag in (
             flags | {"calibration.mondrian": self.by_group, "backbone.frozen": self.frozen}
         ).items():
@@ -142,6 +152,7 @@ class Config:
         flags = {key: method.pop(key) for key in ("members", "bend", "point_masses")}
         flags |= {"by_group": calibration.pop("mondrian"), "frozen": backbone.pop("frozen", False)}
         flags["covers"] = calibration.pop("by")
+        flags["stack"] = "_target_" not in backbone and backbone.pop("stack", False)
         name, region = method.pop("name", None), method.pop("region", "JointBox")
         if "loss" not in method and "_target_" not in method:
             raise InputError("A method needs a loss: a registered name, or {_target_: your class}.")
@@ -156,7 +167,7 @@ class Config:
             recalibration=None if law is None else PartConfig.parse(law, "calibration.law"),
             constraint=spec["constraint"],
             calibrate=calibration.get("name") != "none",
-            trainer=TrainerConfig.parse(spec["trainer"]),
+            trainer=TrainerConfig.parse(spec["trainer"], spec["effort"]),
             dataset=spec["dataset"],
             **flags,
             **{key: spec[key] for key in ("coverage", "point", "seed")},

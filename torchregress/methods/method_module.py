@@ -21,9 +21,11 @@ from torchregress.data.splits import weighted
 from torchregress.distributions import Law
 from torchregress.methods import devices
 from torchregress.methods.building import build_method, compose_with
-from torchregress.methods.fitting import OWN_LEARNING_RATE, budget, reproducible, settled
+from torchregress.methods.effort import budget
+from torchregress.methods.fitting import reproducible
 from torchregress.methods.method_calibration import MethodCalibration, weights_digest
 from torchregress.methods.module import ADAMW, RegressionModule, Scheduler
+from torchregress.methods.network import OWN_LEARNING_RATE, settled
 from torchregress.methods.setup import Setup
 from torchregress.model import Method, Model
 from torchregress.model.checks import check_roles, check_targets
@@ -31,7 +33,7 @@ from torchregress.model.embedding import Embedding
 from torchregress.model.storage import FORMAT_VERSION, rebuild, save_model
 from torchregress.regions import Region
 
-_TRAINER_OPTIONS = ("trainer", "dataset", "output_dir", "resume", "suite", "objective")
+_TRAINER_OPTIONS = ("trainer", "effort", "dataset", "output_dir", "resume", "suite", "objective")
 _OWN_PARTS = ("backbone", "loss", "calibrator")
 
 

@@ -115,6 +115,7 @@ class Setup:
         rows = self.sample.training if rows is None else rows
         limit = max(START_ROWS, 50_000 // len(model.backbone.gain))
         rows = model.objective.screen(rows if method.linear else subsample(rows, limit))
+        model.backbone.adapt(rows["x"])
         fit_start(model.backbone, model.loss, rows, model.objective.start(rows), method.linear, model.head)
         return model
 

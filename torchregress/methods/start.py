@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from torchregress._utils.batches import Batch
-from torchregress._utils.linalg import ridge
+from torchregress._utils.linalg import principal_axes, ridge
 from torchregress.backbones import Backbone, linear_outputs
 from torchregress.distributions.mixture import mixture_log_prob
 from torchregress.losses import Loss, Objective
 from torchregress.losses.mixture import fit_mixture, whitened_residuals
 from torchregress.methods.stopping import surely_lower
+
+_ROWS_FOR_A_SLOPE = 10
 
 
 def component_counts(n: int, d: int, *, rows_each: int) -> list[int]:
@@ -73,14 +75,14 @@ def fit_start(
     )
 
     # In these coordinates the problem is close to isotropic, so L-BFGS needs few iterations.
-    spectrum, basis = torch.linalg.eigh(x.double().T @ x.double() / len(x))
+    spectrum, basis = principal_axes(x.double() / len(x) ** 0.5)
     spectrum = spectrum.to(dtype)[:, None]
     stretch = ((spectrum + penalty) * curvature).rsqrt().where(spectrum > 1e-9, 0)
     basis, unit = basis.to(dtype), torch.ones_like(intercepts)
     unit[..., :locations] = curvature.rsqrt()
     moves = [
-        torch.zeros(members, *part.shape[1:], dtype=dtype, requires_grad=True)
-        for part in (slopes, intercepts)
+        torch.zeros(members, *shape, dtype=dtype, requires_grad=True)
+        for shape in (stretch.shape, intercepts.shape[1:])
     ]
     optimizer = torch.optim.LBFGS(
         moves + (list(loss.parameters()) if exact else []),
@@ -89,6 +91,13 @@ def fit_start(
         history_size=20,
         line_search_fn="strong_wolfe",
     )
+
+    if not exact and len(x) < _ROWS_FOR_A_SLOPE * x.shape[1] and locations:
+        # Few iterations would not make a wide model forget the rows that its member holds out.
+        working = x @ slopes[0] + intercepts[0, :, :locations] + steps
+        own = [ridge(x[each > 0], working[each > 0], each[each > 0]) for each in weights]
+        slopes, intercepts = torch.stack([each[0] for each in own]), intercepts.repeat(len(own), 1, 1)
+        intercepts[:, 0, :locations] = torch.stack([each[1] for each in own])
 
     def moved() -> tuple[Tensor, Tensor]:
         return slopes + basis @ (stretch * moves[0]), intercepts + unit * moves[1]

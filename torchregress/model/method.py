@@ -141,6 +141,7 @@ class Method:
         members: The size of the ensemble.
         bend: Whether a skewed target may be modelled on the scale of a logarithm or a power.
         point_masses: Whether values that many rows share get a probability of their own.
+        stack: Whether boosted trees, a kernel and other learners may correct the network.
         calibrate: Whether a fit holds rows out to calibrate on.
         by_group: Whether each group has its own threshold.
         covers: "weight" or "exposure", if the coverage is a proportion of that and not of the rows.
@@ -167,6 +168,7 @@ class Method:
     members: int = 1
     bend: bool = False
     point_masses: bool = False
+    stack: bool = False
     calibrate: bool = True
     by_group: bool = False
     frozen: bool = False

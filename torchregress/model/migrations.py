@@ -108,6 +108,7 @@ def _upgrade_state(old: dict[str, Tensor], spec: dict[str, Any], encoder: Encode
     for name, like in (("backbone.limits", state["backbone.gain"]), ("limits.seen", state["scaler.centre"])):
         state[name] = torch.stack([torch.full_like(like, end) for end in (-torch.inf, torch.inf)])
     state["limits.confines"] = torch.tensor(False)
+    state["limits.widest"] = torch.full_like(state["scaler.centre"], torch.inf)
     applied = spec["constraint"]["name"] == "none" and not encoder.linear
     limits = spec["data"].get("limits") if applied else None
     for name in ("non_negative", "whole"):

@@ -136,6 +136,7 @@ class Model(Predictor):
     def reset(self) -> None:
         """Forget all that was fitted to the present weights, so that training can go on."""
         self.backbone.unbound()
+        self.limits.widest.fill_(torch.inf)
         for calibrator in filter(None, (self.joint_box, self.region_calibrator)):
             calibrator.reset()
         if self.recalibration is not None:

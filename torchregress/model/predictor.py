@@ -1,6 +1,6 @@
 """The model before calibration: its predictions, in the user's units."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from torchregress.losses import Objective
 from torchregress.model.checks import check_roles, roles
 from torchregress.model.embedding import Embedding, Readout, evaluation_mode
 from torchregress.model.method import Method
+from torchregress.model.stack import Stack
 from torchregress.model.targets import Limits, scale
 from torchregress.predictions import Point, Prediction
 
@@ -31,7 +32,7 @@ _OUTPUTS_AT_ONCE = 2**20
 _OUTPUTS_HELD = 2**25
 """Beyond this many outputs in all, a distribution keeps its rows' inputs and predicts in pieces."""
 
-_INPUTS = ("x", "exposure", "x_error")
+_INPUTS = ("x", "learned", "exposure", "x_error")
 """What a prediction may depend on. Anything else is known for calibration rows but not for new ones."""
 
 
@@ -46,6 +47,7 @@ class Schema:
         roles: The optional entries of a `Batch` that training had, such as "exposure".
         point_masses: The most point masses of any target.
         input_shape: The shape of one row's inputs, if an `Embedding` turns those into the features.
+        learners: The arguments of each learner that is stacked with the network, by its name.
     """
 
     targets: Sequence[str]
@@ -54,10 +56,11 @@ class Schema:
     roles: Sequence[str] = field(default_factory=list)
     point_masses: int = 0
     input_shape: Sequence[int] | None = None
+    learners: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 class Predictor(nn.Module):
-    """embedding → backbone → head → loss → prediction.
+    """embedding → backbone → stack → head → loss → prediction.
 
     Its methods take rows in the user's units, as `batch` reads them.
 
@@ -84,6 +87,7 @@ class Predictor(nn.Module):
         )
         if method.constraint.spectral_norm is not None:
             SpectralNormWrapper(self.backbone, cap=method.constraint.spectral_norm)
+        self.stack = Stack.of(schema.learners, d, sizes["outputs"]) if schema.learners else None
         self.recalibration = None if method.recalibration is None else method.recalibration.build()
 
     @property
@@ -114,7 +118,9 @@ class Predictor(nn.Module):
         return RangeHead(nn.Identity(), ends.low, ends.high, ends.softness, **units)
 
     def embed(self, batch: Batch) -> Batch:
-        """The rows with features in place of their inputs `x`."""
+        """The rows with features in place of their inputs `x`, and what the stacked learners make of them."""
+        if self.stack is not None:
+            return batch | {"learned": self.stack.predict(batch["x"]).to(batch["x"].device)}
         return batch if self.embedding is None else batch | {"x": self.embedding.features(batch["x"])}
 
     def batch(self, rows: Any) -> Batch:
@@ -137,11 +143,14 @@ class Predictor(nn.Module):
         return {name: batch[name].to(self.backbone.gain) for name in _INPUTS if name in batch}
 
     @torch.no_grad()
-    def outputs(self, inputs: Batch) -> Tensor:
-        """Each member's raw outputs, (members, n, outputs)."""
+    def outputs(self, inputs: Batch, stacked: bool = True) -> Tensor:
+        """Each member's raw outputs, (members, n, outputs), with or without the stack's correction."""
         objective, head = self.objective, self.head
         with evaluation_mode(self.backbone):
-            each = [objective.outputs(self.backbone, piece, head) for piece in self._pieces(inputs)]
+            each = [
+                objective.outputs(partial(self._network, piece if stacked else None), piece, head)
+                for piece in self._pieces(inputs)
+            ]
         outputs = torch.cat(each, 1).detach()
         if outputs.sum().isnan() and (broken := int(outputs.isnan().any(-1).any(0).sum())):
             raise InputError(f"The network gives NaN for {broken} rows. Check them for extreme values.")
@@ -210,13 +219,14 @@ class Predictor(nn.Module):
         The first is the mean of the members' variances, NaN for a method with no distribution. The second is
         the variance of their means.
         """
-        outputs = self.outputs(self.inputs(rows))
-        members = [self._in_units(member) for member in self.loss.predict_members(outputs)]
+        inputs = self.inputs(rows)
+        # A stack draws the members towards the same learners, which would hide how much they disagree.
+        members = [self._in_units(each) for each in self.loss.predict_members(self.outputs(inputs, False))]
         epistemic = torch.stack([member.point() for member in members]).var(0, correction=0)
-        if not isinstance(pooled := self._in_units(self._pooled(outputs)), Law):
+        if not isinstance(pooled := self._in_units(self._pooled(self.outputs(inputs))), Law):
             return epistemic * torch.nan, epistemic
         aleatoric = torch.stack([member.variance for member in members if isinstance(member, Law)]).mean(0)
-        # A recalibration changes the total, and moments that are read off points only nearly add up to it.
+        # A stack or a recalibration changes the total, and moments from points only nearly add up to it.
         factor = (pooled.variance / (aleatoric + epistemic)).nan_to_num(1, 1)
         return factor * aleatoric, factor * epistemic
 
@@ -226,6 +236,15 @@ class Predictor(nn.Module):
         if self.embedding is None:
             return torch.zeros(len(x), dtype=torch.bool, device=x.device)
         return self.embedding.far_outside(x)
+
+    def _network(self, stacked: Batch | None, x: Tensor) -> Tensor:
+        objective = self.objective
+        outputs = objective.narrowed(self.backbone(x), self.limits.widest)
+        if self.stack is None or stacked is None:
+            return outputs
+        return self.stack(
+            outputs, stacked["learned"] if "learned" in stacked else self.stack.predict(x), objective
+        )
 
     def _pieces(self, inputs: Batch) -> Iterator[Batch]:
         return split(inputs, min(ROWS_AT_ONCE, 1 + _OUTPUTS_AT_ONCE // self.backbone.intercepts.numel()))

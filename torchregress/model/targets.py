@@ -77,6 +77,7 @@ class Limits(Float64Buffers):
         non_negative, whole: Whether each target is never negative, and always whole, (d,).
         confines: Whether a distribution keeps to the sign too. That of a model of format 1 does not.
         seen: Each target's least and greatest value, (2, d), or infinite ones where that is no guide.
+        widest: What `Objective.narrowed` keeps the network's distribution within, (d,).
 
     Examples:
         >>> limits = Limits(1)
@@ -89,6 +90,7 @@ class Limits(Float64Buffers):
     whole: Tensor
     confines: Tensor
     seen: Tensor
+    widest: Tensor
 
     def __init__(self, d: int) -> None:
         super().__init__()
@@ -96,6 +98,7 @@ class Limits(Float64Buffers):
             self.register_buffer(name, torch.zeros(d, dtype=torch.bool))
         self.register_buffer("confines", torch.tensor(True))
         self.register_buffer("seen", torch.tensor([[-torch.inf], [torch.inf]]).double().repeat(1, d))
+        self.register_buffer("widest", torch.full((d,), torch.inf, dtype=torch.float64))
 
     def fit(self, rows: Batch, inferred: bool, extrapolates: bool) -> None:
         """Learn the limits of the training rows.
