@@ -2,3 +2,5 @@
 name: functional_eiv
 loss: FunctionalEIVLoss
 region: {name: EllipsoidConformal}
+mode: analytical  # or mc, hybrid: these average the network over perturbed inputs
+n_samples: 20

@@ -96,3 +96,24 @@ def test_simex_reaches_the_extrapolation_of_the_exact_slopes():
     assert simex.fit(*noisy_line(20_000)).predict(torch.ones(1, 1)).item() == pytest.approx(
         expected, abs=0.04
     )
+
+
+@pytest.mark.parametrize("mode", ["mc", "hybrid"])
+@pytest.mark.parametrize("sigma", [0.3, torch.eye(12) + 0.5])
+def test_sampling_modes_are_exact_for_a_line(mode, sigma):
+    line, x, y = torch.nn.Linear(12, 2), torch.randn(5, 12), torch.randn(5, 2)
+    sampled, tangent = (
+        L.FunctionalEIVLoss(line, sigma, 0.5, reduction="none", mode=each) for each in (mode, "analytical")
+    )
+    torch.testing.assert_close(sampled(x, y), tangent(x, y))
+    L.check_loss(sampled, 2, train=False)
+    L.check_loss(L.FunctionalEIVLoss(mode=mode), 2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "mean", "variance"), [("analytical", 1, 1), ("hybrid", 1.25, 1), ("mc", 1.25, 1.125)]
+)
+def test_each_mode_has_its_moments_of_a_square(mode, mean, variance):
+    # For X ~ N(x, σ²), X² has the mean x² + σ² and the variance 4 x² σ² + 2 σ⁴.
+    found = L.FunctionalEIVLoss(torch.square, 0.5, mode=mode, n_samples=512).prediction(torch.ones(1, 1))
+    assert (found.mean.item(), found.variance.item()) == pytest.approx((mean, variance), rel=0.01)

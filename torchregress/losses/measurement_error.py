@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch
-from torchregress._utils.errors import InputError
+from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.precision import HALF, promoted
 from torchregress._utils.registry import register
 from torchregress.distributions.ensemble import Ensemble
@@ -23,6 +23,7 @@ from torchregress.losses.noise import (
     marginals,
     noise,
     pack,
+    perturbed,
     product,
     require_errors,
     shrunk,
@@ -68,10 +69,10 @@ class NoisyInputObjective(Objective):
 
     def outputs(self, network: Network, batch: Batch, head: Network | None = None) -> Tensor:
         x, d, x_noise, y_noise = self.inputs(network, batch)
-        outputs, jacobian = linearise(constrained(network, head), x, d, graph=True)
+        outputs, covariance = self.loss.propagate(constrained(network, head), x, d, x_noise, y_noise)
         mean, log_scatter = outputs.chunk(2, -1)
         scatter = log_scatter.clamp(max=MAX_LOG_VARIANCE).exp().diag_embed()
-        return pack(mean, self.loss.covariance(jacobian, x_noise, y_noise) + scatter)
+        return pack(mean, covariance + scatter)
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         mean, covariance = unpack(outputs)
@@ -130,7 +131,7 @@ class NoisyInputLoss(Likelihood):
 
         def checked(x: Tensor) -> Tensor:
             outputs = self._modelled(x)
-            same_shape(outputs.shape, y)
+            same_shape(outputs.shape, y[:1].expand(len(x), -1))
             return outputs
 
         covariances = [
@@ -153,9 +154,8 @@ class NoisyInputLoss(Likelihood):
             raise InputError(f"{type(self).__name__} needs a model and sigma_x.")
         with torch.no_grad():
             like = self._modelled(x)
-        mean, jacobian = linearise(self._modelled, x, like.shape[-1], graph=False)
         y_noise = noise(0 if self.sigma_y is None else self.sigma_y, like)
-        covariance = self.covariance(jacobian, noise(self.sigma_x, x), y_noise)
+        mean, covariance = self.propagate(self._modelled, x, like.shape[-1], noise(self.sigma_x, x), y_noise)
         return Ensemble(marginals, pack(mean, covariance)[None])
 
     def distribution(self, outputs: Tensor) -> Gaussian:
@@ -169,8 +169,15 @@ class NoisyInputLoss(Likelihood):
 
     def rows(self, model: Network, x: Tensor, y: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
         """Each row's loss."""
-        mean, jacobian = linearise(model, x, y.shape[-1], graph=True)
-        return joint_nll(y - mean, self.covariance(jacobian, x_noise, y_noise))
+        mean, covariance = self.propagate(model, x, y.shape[-1], x_noise, y_noise)
+        return joint_nll(y - mean, covariance)
+
+    def propagate(
+        self, model: Network, x: Tensor, d: int, x_noise: Tensor, y_noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs at noisy inputs, (..., n, outputs), and the covariance of y about the first d."""
+        outputs, jacobian = linearise(model, x, d, graph=True)
+        return outputs, self.covariance(jacobian, x_noise, y_noise)
 
     def covariance(self, jacobian: Tensor, x_noise: Tensor, y_noise: Tensor) -> Tensor:
         """The covariance of y - f(x), (..., n, d, d)."""
@@ -189,11 +196,49 @@ class FunctionalEIVLoss(NoisyInputLoss):
     It gives noisier rows less weight and wider predictions, but hardly removes the attenuation of slopes.
     As a method, the network also learns a variance to add to Σy.
 
+    Args:
+        mode: How the inputs' noise is carried through f. "analytical" takes its tangent at x. "mc" takes the
+            mean and the covariance of f over perturbed inputs, which follows a curved f. "hybrid" takes that
+            mean, with the tangent's covariance.
+        n_samples: How many perturbations: at least twice the number of inputs are used. They are fixed,
+            opposite in pairs, and have exactly the noise's covariance, so all modes agree for a linear f.
+
     Examples:
         >>> loss = FunctionalEIVLoss(lambda x: 2 * x, sigma_x=0.5)
         >>> round(loss(torch.zeros(3, 1), torch.ones(3, 1)).item(), 3)
         1.419
     """
+
+    def __init__(
+        self,
+        model: Network | None = None,
+        sigma_x: Sigma | None = None,
+        sigma_y: Sigma | None = None,
+        jitter: float = 1e-6,
+        reduction: str = "mean",
+        *,
+        mode: str = "analytical",
+        n_samples: int = 20,
+    ) -> None:
+        super().__init__(model, sigma_x, sigma_y, jitter, reduction)
+        if mode not in (known := ("analytical", "mc", "hybrid")):
+            raise unknown("mode", mode, known)
+        if not isinstance(n_samples, int) or n_samples < 2:
+            raise InputError(f"n_samples must be a whole number of at least 2, not {n_samples!r}.")
+        self.mode, self.n_samples = mode, n_samples
+
+    def propagate(
+        self, model: Network, x: Tensor, d: int, x_noise: Tensor, y_noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if self.mode == "analytical":
+            return super().propagate(model, x, d, x_noise, y_noise)
+        inputs = perturbed(x, x_noise, self.n_samples)
+        draws = model(inputs.flatten(-3, -2)).unflatten(-2, inputs.shape[-3:-1])
+        outputs = draws.mean(-2)
+        if self.mode == "hybrid":
+            return outputs, super().propagate(model, x, d, x_noise, y_noise)[1]
+        offsets = (draws - outputs.unsqueeze(-2))[..., :d]
+        return outputs, product(offsets.mT, offsets) / offsets.shape[-2] + self.floored(y_noise)
 
     def n_outputs(self, d: int) -> int:
         return 2 * d

@@ -1,11 +1,13 @@
 """The algebra of Gaussian measurement noise, and of carrying it through a network."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import isqrt
 
 import torch
 from torch import Tensor
 
+from torchregress._utils import sampling
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress.distributions.location import Gaussian
@@ -78,6 +80,29 @@ def linearise(network: Network, x: Tensor, d: int, graph: bool) -> tuple[Tensor,
             for pick in torch.eye(d, outputs.shape[-1], dtype=outputs.dtype, device=outputs.device)
         ]
     return outputs if tracked else outputs.detach(), torch.stack(rows, -2)
+
+
+def perturbed(x: Tensor, covariance: Tensor, count: int) -> Tensor:
+    """Fixed points, (..., n, points, p), whose mean is exactly x and whose covariance is the `noise`."""
+    offsets = _balanced(max(-(-count // 2), x.shape[-1]), x.shape[-1]).to(x)
+    if covariance.shape[-1] == 1:
+        return x.unsqueeze(-2) + offsets * covariance.sqrt().mT
+    return x.unsqueeze(-2) + offsets @ symmetric_root(covariance)
+
+
+def symmetric_root(covariance: Tensor) -> Tensor:
+    """The square root of covariances (..., p, p), which may be singular."""
+    spectrum, basis = torch.linalg.eigh(covariance)
+    return (basis * spectrum.clamp(min=0).sqrt().unsqueeze(-2)) @ basis.mT
+
+
+@lru_cache(maxsize=8)
+def _balanced(pairs: int, p: int) -> Tensor:
+    """Opposite pairs of nearly normal points, (2 pairs, p), whose covariance is the identity."""
+    with torch.inference_mode(False):
+        left, _, right = torch.linalg.svd(sampling.normal(pairs, p), full_matrices=False)
+        points = pairs**0.5 * left @ right
+        return torch.cat([points, -points])
 
 
 def times(covariance: Tensor, matrix: Tensor) -> Tensor:
