@@ -154,7 +154,7 @@ def test_compare_groups_seeds_and_names_what_differs(unbroken, capsys):
     table = pd.read_csv("table.csv")
     assert table["runs"].tolist() == [3, 2] and table["rmse_mean"].tolist() == [3, 4]
     assert table["rmse_sem"].tolist() == pytest.approx([stats.sem(errors[rate]) for rate in (0.01, 0.02)])
-    with pytest.raises(InputError, match=r"\.html or \.csv"):
+    with pytest.raises(InputError, match=r"\.md or \.tex"):
         compare(["runs"], "table.xlsx")
     with pytest.raises(InputError, match="no finished run"):
         compare(["runs/0.03-0"])

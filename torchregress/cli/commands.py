@@ -12,7 +12,7 @@ COMMANDS = {
     "train": "Fit, calibrate and test a model: dataset=table dataset.path=FILE dataset.target=COLUMN",
     "predict": "Write a file's calibrated predictions: model=MODEL input=FILE output=FILE",
     "calibrate": "Recalibrate a model on new rows, without training: model=MODEL input=FILE output=MODEL",
-    "compare": "Summarise runs in one table and a plot: FOLDER... [output=comparison.html or .csv]",
+    "compare": "Summarise runs in one table and a plot: FOLDER... [output=FILE]",
 }
 _COMPLETION = ("-sc", "--shell-completion")
 GROUPS = {"method": "Methods", "dataset": "Data sets", "suite": "Suites"}
@@ -83,6 +83,15 @@ OPTIONS: dict[str, dict[str, Option]] = {
         **_OWN,
         "device": _DEVICE,
     },
+    "compare": {
+        "output": (str, "table.tex", "a page with a plot (.html), or the table as .csv, .md or .tex"),
+        "columns": (_items, "[rmse,nll]", "the figures of metrics.json to show"),
+        "baseline": (
+            str,
+            "gaussian",
+            "a method, or SETTING=VALUE: add the differences from it, paired by seed",
+        ),
+    },
     "calibrate": {
         "model": (str, "DIR/model.pt", "a trained model"),
         "input": (
@@ -127,9 +136,9 @@ def _run(command: str, arguments: list[str]) -> None:
     elif command == "compare":
         from torchregress.cli.compare import compare
 
-        outputs = [item for item in arguments if item.startswith("output=")]
-        folders = [item for item in arguments if item not in outputs]
-        compare(folders, outputs[-1].removeprefix("output=") if outputs else None)
+        # A sweep's folders have equals signs in their names too.
+        named = [item for item in arguments if re.match(r"\w+=", item) and not os.path.isdir(item)]
+        compare([item for item in arguments if item not in named], **_parse(command, named))
     else:
         options = _parse(command, arguments)
         from torchregress.cli.calibrate import calibrate_file
@@ -176,7 +185,9 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
             text = ""
         if not text:
             raise InputError(f"Cannot read {argument!r}. Write it as in {name}={example}.")
-    if missing := [f"{name}={known[name][1]}" for name in _REQUIRED if name not in options]:
+    if missing := [
+        f"{name}={known[name][1]}" for name in _REQUIRED if name not in options and "model" in known
+    ]:
         raise InputError(f"{command} also needs settings such as {' '.join(missing)}")
     return options
 
@@ -185,7 +196,10 @@ def usage(command: str) -> str:
     """A command's options, or else the commands, methods and data sets, a line each."""
     if command in OPTIONS:
         lines = {f"{name}={example}": meaning for name, (_, example, meaning) in OPTIONS[command].items()}
-        return _section(f"torchregress {command} OPTION=VALUE...", lines)
+        return _section(
+            f"torchregress {command} {'' if 'model' in OPTIONS[command] else 'FOLDER... '}OPTION=VALUE...",
+            lines,
+        )
     from torchregress._utils.configs import choices
 
     sections = [_section(f"{title} ({group}=NAME)", choices(group)) for group, title in GROUPS.items()]

@@ -41,6 +41,16 @@ def summarise(rows: Runs, keys: Sequence[str], columns: Sequence[str] | None = N
     return frame[list(columns)].astype(float).groupby(labels, sort=False).agg(["mean", "sem", "count"])
 
 
+def as_text(summary: pd.DataFrame) -> list[list[str]]:
+    """The header and the lines of `summarise`: their keys, number of runs, and means ± standard errors."""
+    names = summary.columns.unique(0)
+    table = [[*summary.index.names, "runs", *names]]
+    for labels, (_, line) in zip(summary.index.to_frame().to_numpy(), summary.iterrows(), strict=True):
+        cells = [with_error(line[name, "mean"], line[name, "sem"]) for name in names]
+        table.append([*labels, number(line[:, "count"].max()), *cells])
+    return table
+
+
 def write_suite_report(
     path: str | os.PathLike[str],
     rows: Runs,
@@ -58,11 +68,7 @@ def write_suite_report(
         notes: A paragraph of plain text under the title.
     """
     summary = summarise(rows, keys, columns)
-    names = summary.columns.unique(0)
-    table = [[*keys, "runs", *names]]
-    for labels, (_, line) in zip(summary.index.to_frame().to_numpy(), summary.iterrows(), strict=True):
-        cells = [with_error(line[name, "mean"], line[name, "sem"]) for name in names]
-        table.append([*labels, number(line[:, "count"].max()), *cells])
+    table = as_text(summary)
     plot = embed(plot_summary(summary))
     write_page(path, "suite.html", title=title, notes=notes, rows=table, keys=len(keys), plot=plot)
 
