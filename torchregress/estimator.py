@@ -18,8 +18,10 @@ from torch.distributions import Distribution
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
+from torchregress.calibration import Alarm, DriftWarning
 from torchregress.distributions import Scalar
 from torchregress.model import Model
+from torchregress.model.forecast import ForecastModel, require_forecast, with_timing
 from torchregress.model.storage import load_model, save_model, saved_options
 from torchregress.model.table import TableModel, row_checksums
 from torchregress.regions import Region
@@ -35,6 +37,7 @@ from torchregress.tables import (
     labelled_rows,
     parse_outcomes,
     weighted,
+    with_series,
 )
 
 if TYPE_CHECKING:
@@ -50,7 +53,7 @@ _RUN_ONLY = dict.fromkeys(("output_dir", "resume", "suite", "objective"), _FILES
     "trainer.checkpoint_seconds": _FILES,
     "trainer.rows_in_memory": "Only torchregress train reads files in batches.",
 }
-_INPUT_ROLES = ("exposure", "groups", "x_error", "entry")
+_INPUT_ROLES = ("exposure", "groups", "x_error", "entry", "time")
 _CENSORING = ("event", "lower", "upper")
 _LONGEST_LIST = 300
 _ROUTING = "In a search or cross-validation, call sklearn.set_config(enable_metadata_routing=True) first."
@@ -61,9 +64,9 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     X is an array, a tensor or a table of pandas, polars or Arrow, which may hold text, booleans, dates and
     missing values. A table's columns are matched by name, an array's by position. Predictions take
-    `exposure=`, `groups=` and `x_error=` as `fit` does, and are NumPy arrays shaped like y. Each call warns
-    once if some rows are `far_outside`. With a `backbone` of your own, an array or a tensor may have any
-    shape, and reaches it unchanged.
+    `exposure=`, `groups=`, `x_error=` and `time=` as `fit` does, and are NumPy arrays shaped like y. Each
+    call warns once if some rows are `far_outside`. With a `backbone` of your own, an array or a tensor may
+    have any shape, and reaches it unchanged.
 
     Args:
         method: A name from `torchregress --help`.
@@ -131,13 +134,14 @@ class Regressor(RegressorMixin, BaseEstimator):
         y_error: Any = None,
         propensity: Any = None,
         entry: Any = None,
+        time: Any = None,
     ) -> Self:
         """Split the rows, train and calibrate. It writes no files and prints nothing.
 
         Args:
             y: Targets, (n,) or (n, d). A row that lacks any of them is left out.
             sample_weight: Each row's weight in the loss. A row of weight 0 is left out.
-            groups: Rows of one group never straddle two splits.
+            groups: Rows of one group never straddle two splits. With a time, each group is a series instead.
             exposure: What a count or an amount is proportional to. One number serves all rows.
             event: 1 where y was seen, 0 where it is only known to be larger.
             lower, upper: Bounds on a censored y, equal where it was seen, and infinite where open.
@@ -145,6 +149,9 @@ class Regressor(RegressorMixin, BaseEstimator):
             propensity: Each row's chance of being in the data.
             entry: What y had to exceed for the row to be in the data, such as its age on joining. Given at
                 prediction, it makes the distribution conditional on y > entry.
+            time: Dates or numbers, which order the rows and are a feature. If it is a Series named like a
+                column of X, that column is the time from then on, and likewise for `groups`. Otherwise
+                predictions and `update` need it too.
         """
         from torchregress.methods import fit
         from torchregress.methods.building import build_method
@@ -155,8 +162,10 @@ class Regressor(RegressorMixin, BaseEstimator):
         parts = as_parts(
             X if inputs is None else _stand_in(inputs), y, sample_weight=sample_weight, groups=groups,
             exposure=exposure, event=event, lower=lower, upper=upper, x_error=x_error, y_error=y_error,
-            propensity=propensity, entry=entry,
+            propensity=propensity, entry=entry, time=time,
         )  # fmt: skip
+        names = {"time": getattr(time, "name", None), "group": getattr(groups, "name", None)}
+        parts, added = with_series(parts, names)
         if not (shape := parts["features"].shape)[1]:
             raise InputError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
         _refuse_leaks(parts)
@@ -169,16 +178,24 @@ class Regressor(RegressorMixin, BaseEstimator):
             "dataset": {"missing": config.dataset.get("missing")} | _column_names(rows),
             "flat": _is_flat(lower if y is None else y),
             "named": has_names(X),
+            "added": added,
         }
         self.facts_, encoder = fitted.facts, fitted.model.encoder
         self.notes_ = ([] if encoder is None else encoder.describe()) + rows.notes + fitted.notes
         return self._adopt(fitted.model)
 
     def predict(
-        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None, entry: Any = None
+        self,
+        X: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        entry: Any = None,
+        time: Any = None,
     ) -> np.ndarray:
         """The mean, or what the option `point` names."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         return self._shaped(self.model_.point(rows))
 
     def predict_interval(
@@ -189,10 +206,11 @@ class Regressor(RegressorMixin, BaseEstimator):
         groups: Any = None,
         x_error: Any = None,
         entry: Any = None,
+        time: Any = None,
         shift_weights: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The calibrated lower and upper ends. For several targets, a box with that joint coverage."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         lower, upper = self.model_.interval(rows, shift_weights)
         return self._shaped(lower), self._shaped(upper)
 
@@ -205,9 +223,10 @@ class Regressor(RegressorMixin, BaseEstimator):
         groups: Any = None,
         x_error: Any = None,
         entry: Any = None,
+        time: Any = None,
     ) -> np.ndarray:
         """The model's own quantiles, uncalibrated: (n, levels), or (n, levels, d)."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         return self._shaped(self.model_.quantiles(rows, np.atleast_1d(levels).tolist()))
 
     def predict_tail_means(
@@ -219,16 +238,24 @@ class Regressor(RegressorMixin, BaseEstimator):
         groups: Any = None,
         x_error: Any = None,
         entry: Any = None,
+        time: Any = None,
     ) -> np.ndarray:
         """The mean beyond each quantile, or expected shortfall, uncalibrated and shaped like quantiles."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         return self._shaped(self.model_.tail_means(rows, np.atleast_1d(levels).tolist()))
 
     def predict_expectiles(
-        self, X: Any, levels: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+        self,
+        X: Any,
+        levels: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        time: Any = None,
     ) -> np.ndarray:
         """The expectiles of method="expectile", shaped like quantiles."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, time)
         return self._shaped(self.model_.expectiles(rows, np.atleast_1d(levels).tolist()))
 
     def predict_survival(
@@ -240,9 +267,10 @@ class Regressor(RegressorMixin, BaseEstimator):
         groups: Any = None,
         x_error: Any = None,
         entry: Any = None,
+        time: Any = None,
     ) -> np.ndarray:
         """P(Y > t) at each time, uncalibrated, shaped like quantiles."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         return self._shaped(self.model_.survival(rows, np.atleast_1d(times).tolist()))
 
     def predict_density(
@@ -254,9 +282,10 @@ class Regressor(RegressorMixin, BaseEstimator):
         groups: Any = None,
         x_error: Any = None,
         entry: Any = None,
+        time: Any = None,
     ) -> np.ndarray:
         """The density averaged over each grid point's cell, shaped like quantiles, and uncalibrated."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         return self._shaped(self.model_.density(rows, np.atleast_1d(grid).tolist()))
 
     def predict_remaining(
@@ -268,19 +297,27 @@ class Regressor(RegressorMixin, BaseEstimator):
         exposure: Any = None,
         groups: Any = None,
         x_error: Any = None,
+        time: Any = None,
     ) -> np.ndarray:
         """The life that is left to each row at an `age`: `predict`, or the quantiles at `levels`, less it."""
-        rows = self._to_predict(X, exposure, groups, x_error, np.nan if age is None else age)
+        rows = self._to_predict(X, exposure, groups, x_error, time, np.nan if age is None else age)
         if levels is None:
             return self._shaped(self.model_.point(rows) - rows["entry"][:, None])
         quantiles = self.model_.quantiles(rows, np.atleast_1d(levels).tolist())
         return self._shaped(quantiles - rows["entry"][:, None, None])
 
     def predict_distribution(
-        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None, entry: Any = None
+        self,
+        X: Any,
+        *,
+        exposure: Any = None,
+        groups: Any = None,
+        x_error: Any = None,
+        entry: Any = None,
+        time: Any = None,
     ) -> Distribution:
         """The distribution, uncalibrated, with batch shape (n,) and the event shape of a row of y."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         law = self.model_.distribution(rows)
         return Scalar(law) if self._flat else law
 
@@ -292,26 +329,27 @@ class Regressor(RegressorMixin, BaseEstimator):
         groups: Any = None,
         x_error: Any = None,
         entry: Any = None,
+        time: Any = None,
         shift_weights: Any = None,
     ) -> Region:
         """The calibrated regions."""
-        rows = self._to_predict(X, exposure, groups, x_error, entry)
+        rows = self._to_predict(X, exposure, groups, x_error, time, entry)
         return self.model_.region(rows, shift_weights)
 
     def predict_uncertainty(
-        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None
+        self, X: Any, *, exposure: Any = None, groups: Any = None, x_error: Any = None, time: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The aleatoric and the epistemic variance, which add up to that of the distribution."""
-        rows = self._to_predict(X, exposure, groups, x_error)
+        rows = self._to_predict(X, exposure, groups, x_error, time)
         aleatoric, epistemic = self.model_.uncertainty(rows)
         return self._shaped(aleatoric), self._shaped(epistemic)
 
-    def far_outside(self, X: Any) -> np.ndarray:
+    def far_outside(self, X: Any, *, groups: Any = None, time: Any = None) -> np.ndarray:
         """Whether each row is unlike the training rows, so that its prediction may fail: bool, (n,).
 
         It is the column `far_outside` of `torchregress predict`.
         """
-        rows = self._inputs(X)
+        rows = self._inputs(X, groups=groups, time=time)
         return self.model_.far_outside(rows).numpy(force=True)
 
     def score(
@@ -327,6 +365,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         upper: Any = None,
         x_error: Any = None,
         entry: Any = None,
+        time: Any = None,
     ) -> float:
         """How well the model predicts these rows. Higher is better, and methods can be compared.
 
@@ -339,7 +378,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         # Among the few rows of one fold, ordinary values can look like codes.
         rows = self._labelled(
             X, y, screened=False, sample_weight=sample_weight, groups=groups, exposure=exposure, event=event,
-            lower=lower, upper=upper, x_error=x_error, entry=entry,
+            lower=lower, upper=upper, x_error=x_error, entry=entry, time=time,
         )  # fmt: skip
         if "exposure" in self.model_.schema.roles and exposure is None:
             raise InputError(f"The model was trained with exposure, so score needs it too. {_ROUTING}")
@@ -383,6 +422,27 @@ class Regressor(RegressorMixin, BaseEstimator):
             self.options = _without_coverage(self.options)
         return self
 
+    def update(self, X: Any, y: Any, *, delay: int = 0, **roles: Any) -> Self:
+        """Learn from outcomes that have arrived since, if the model was fitted with a time.
+
+        It moves the intervals and regions, and moves `predict` by the bias that it finds. It never trains.
+        Rows that are given twice, or are no later than the last of their series, are skipped with a warning.
+        So give all the rows of one time together. A `DriftWarning` says when to train again: see `alarm_`.
+
+        Args:
+            delay: How many updates came between these rows' predictions and their outcomes. With 0 they are
+                scored against the present state.
+            roles: As for `fit`. `sample_weight` can only leave rows out.
+        """
+        check_is_fitted(self)
+        model = require_forecast(self.model_)
+        update = model.update(self._labelled(X, y, screened=False, **roles), delay)
+        if update.skipped:
+            warnings.warn(" ".join(update.skipped), stacklevel=2)
+        if update.warning and update.alarm.raised_at > update.alarm.rows - update.learned:
+            warnings.warn(update.warning, DriftWarning, stacklevel=2)
+        return self
+
     def report(self, X: Any, y: Any, path: str | os.PathLike[str] = "report.html", **roles: Any) -> dict:
         """Write the report of a run for these test rows, whole or not at all, and return its metrics."""
         from torchregress.report import report_model
@@ -414,6 +474,13 @@ class Regressor(RegressorMixin, BaseEstimator):
             return self.model_.coefficients()
         except InputError as error:
             raise AttributeError(str(error)) from None
+
+    @property
+    def alarm_(self) -> Alarm:
+        """The drift alarm of a model that takes updates. If it is `raised`, it is time to train again."""
+        if not isinstance(self.model_, ForecastModel) or self.model_.tracker.alarm is None:
+            raise AttributeError("alarm_ needs a calibrated model that was fitted with a time.")
+        return self.model_.tracker.alarm
 
     @property
     def effective_sample_size_(self) -> float:
@@ -450,12 +517,18 @@ class Regressor(RegressorMixin, BaseEstimator):
     def _adopt(self, model: Model) -> Self:
         self.model_ = model if isinstance(model, TableModel) else TableModel.of(model)
         encoder, shape = self.model_.encoder, model.schema.input_shape or [0]
-        self.n_features_in_ = shape[0] if encoder is None else len(encoder.readings)
+        self.n_features_in_ = shape[0] if encoder is None else len(self._names)
         if encoder is not None and model.metadata.get("named"):
-            self.feature_names_in_ = np.array(list(encoder.readings), dtype=object)
+            self.feature_names_in_ = np.array(self._names, dtype=object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
         return self
+
+    @property
+    def _names(self) -> list[str]:
+        """The columns of X in training."""
+        encoder, added = self.model_.encoder, self.model_.metadata.get("added", [])
+        return [] if encoder is None else [name for name in encoder.readings if name not in added]
 
     @property
     def _flat(self) -> bool:
@@ -472,7 +545,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             inputs = _as_inputs(X)
             return _stand_in(inputs), inputs
         features = as_frame(X, "X", matrix=True)
-        names = list(self.model_.encoder.readings)
+        names = self._names
         if not len(features):
             raise InputError("X has no rows. Give at least one.")
         by_name = has_names(X) and (hasattr(self, "feature_names_in_") or set(names) <= set(features))
@@ -487,10 +560,13 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     def _inputs(self, X: Any, **roles: Any) -> Rows:
         features, inputs = self._features(X)
+        features, roles = with_timing(self.model_, features, roles)
         return _with_inputs(input_rows(as_parts(features, **roles), self._codes), inputs)
 
-    def _to_predict(self, X: Any, exposure: Any, groups: Any, x_error: Any, entry: Any = None) -> Batch:
-        rows = self._inputs(X, exposure=exposure, groups=groups, x_error=x_error, entry=entry)
+    def _to_predict(
+        self, X: Any, exposure: Any, groups: Any, x_error: Any, time: Any, entry: Any = None
+    ) -> Batch:
+        rows = self._inputs(X, exposure=exposure, groups=groups, x_error=x_error, time=time, entry=entry)
         batch, encoder = self.model_.batch(rows), self.model_.encoder
         if encoder is None:
             far, where = self.model_.far_outside(batch).numpy(), ""
@@ -513,6 +589,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         (features, inputs), model = self._features(X), self.model_
         _require_targets(y, roles.get("lower"))
         spellings = None if model.encoder is None else model.encoder.spellings
+        features, roles = with_timing(model, features, roles)
         parts = as_parts(features, y, model.targets, **roles)
         rows = _select(parts, self._codes, spellings, screened, stacklevel=4)
         if len(rows.targets) != len(model.targets):
@@ -602,7 +679,9 @@ def _is_flat(y: Any) -> bool:
 
 def _column_names(rows: Rows) -> dict[str, Any]:
     """The columns in which `torchregress predict` and `calibrate` look for what came as arguments."""
-    names: dict[str, Any] = {"group": "group"}
+    names: dict[str, Any] = {"group": rows.timing.get("series", "group")}
+    if "time" in rows.timing:
+        names["time"] = rows.timing["time"]
     names |= {role: role for role in ("exposure", "entry") if role in rows.extras}
     if "lower" in rows.extras:
         names |= {end: [f"{target}_{end}" for target in rows.targets] for end in ("lower", "upper")}

@@ -70,9 +70,10 @@ def test_empty_bounds_are_open():
 
 def test_the_notes_say_what_time_and_group_hold_out():
     time, group = np.arange(300) % 30, np.arange(300) // 30
-    notes = " ".join(split(300, time=time, group=group).notes)
-    assert "Later rows" not in notes and "may overlap" in notes
-    assert "Later rows" in split(300, time=time).notes[0]
+    panel = split(300, time=time, group=group)
+    assert "Later rows" in panel.notes[0] and time[panel.train].max() < time[panel.calibration].min()
+    assert set(group[panel.train]) == set(group[panel.test]) == set(group)
+    assert "Whole groups" in split(300, group=group).notes[0]
     assert not split(300, time=time, split=["cal", "test", "train"] * 100).notes
 
 

@@ -180,7 +180,7 @@ def _check_bounds(calibrator: Calibrator, rows: _Rows) -> None:
         require(inside == enclosed, "with boxes = True, a region must fill its bounds. Set boxes = False.")
 
 
-def _covered(calibrator: Calibrator, rows: _Rows, **groups: Tensor) -> Tensor:
+def _covered(calibrator: Calibrator, rows: _Rows, **groups: Any) -> Tensor:
     """Whether each region holds its target. An online calibrator promises that only if it gets outcomes."""
     if not isinstance(calibrator, OnlineConformal):
         return rows.region(calibrator, **groups).contains(rows.y)

@@ -13,17 +13,26 @@ BIAS_RATES = np.array([0, *0.5 ** np.arange(10, 0, -1), 0.75, 1])
 SIZE_RATES = 0.5 ** np.arange(9, 1, -1)
 """The weight of the latest row in each average. At rate 0 the bias stays zero."""
 
+_CORRELATIONS = (-0.25, 0.25, 0.5, 0.75, -0.5)
+_MEANS = np.searchsorted(BIAS_RATES, [0, 1 / 64])
+_ONLY = np.eye(len(BIAS_RATES))
+_FORECASTS = np.vstack([_ONLY, *((1 - c) * _ONLY[k] + c * _ONLY[-1] for k in _MEANS for c in _CORRELATIONS)])
+"""The candidates for the bias, as weights on the averages.
+
+First comes each average alone, then first-order autoregressions about zero and about a slow average.
+"""
+
 LEAST_SIZE = 1e-6
 """Relative to the history's. A run of exact predictions must not shrink the regions beyond recovery."""
 
-_MEMORY = 0.98
+_MEMORY = 0.99
 """The proportion of an average's past losses that outlasts an update of one row."""
 
 _OUTLIER = 8
 """Residuals are winsorised at this many sizes from the bias, so that one wild value is soon forgotten."""
 
-_PRIOR = 0.3
-"""The handicap of each average, in log-likelihood, against the next slower one."""
+_PRIOR = 0.15
+"""The handicap of each candidate, in log-likelihood, against the one before it."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Moments:
 
     Attributes:
         biases, sizes: The averages of the residuals, and of their distances from the bias: (rates, d).
-        bias_losses, size_losses: The discounted negative log-likelihood of each.
+        bias_losses, size_losses: The discounted negative log-likelihood of each candidate.
         bias, size: Their weighted means, (d,).
 
     Examples:
@@ -55,7 +64,7 @@ class Moments:
         """No bias, and this size for each target, (d,)."""
         size = np.maximum(size, LEAST_SIZE)
         biases, sizes = np.zeros((len(BIAS_RATES), len(size))), np.tile(size, (len(SIZE_RATES), 1))
-        return cls(biases, sizes, biases, np.zeros_like(sizes), biases[0], size)
+        return cls(biases, sizes, _FORECASTS @ biases, np.zeros_like(sizes), biases[0], size)
 
     def updated(self, residuals: np.ndarray, then: "Moments") -> Self:
         """The state after residuals, (n, d) in time order, that were predicted in state `then`."""
@@ -70,13 +79,13 @@ class Moments:
         weight = len(errors) ** 0.5
         typical = distances.mean(0)
         unit = np.maximum(then.size, typical / _OUTLIER)
-        misfit = np.abs(residuals - then.biases[:, None]).mean(1) / unit
+        misfit = np.abs(residuals - (_FORECASTS @ then.biases)[:, None]).mean(1) / unit
         bias_losses = _MEMORY**weight * self.bias_losses + weight * misfit
         misfit = np.log(then.sizes) + np.minimum(typical / then.sizes, 2 * _OUTLIER)
         size_losses = _MEMORY**weight * self.size_losses + weight * misfit
         biases = _averaged(self.biases, residuals, BIAS_RATES)
         sizes = np.maximum(_averaged(self.sizes, distances, SIZE_RATES), LEAST_SIZE)
-        bias, size = _pooled(biases, bias_losses), _pooled(sizes, size_losses)
+        bias, size = _pooled(_FORECASTS @ biases, bias_losses), _pooled(sizes, size_losses)
         return type(self)(biases, sizes, bias_losses, size_losses, bias, size)
 
 

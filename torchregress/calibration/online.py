@@ -302,8 +302,11 @@ class ConformalPID(OnlineConformal):
         super().__init__(alpha, score)
         if not isinstance(window, Integral) or window < 2 or not _number("saturation", saturation):
             raise InputError("window must be a whole number of at least 2, and saturation above 0.")
-        self.rate, self.window, self.saturation = _number("rate", rate), int(window), float(saturation)
-        self.gain, self.scorecaster = None if gain is None else _number("gain", gain), scorecaster
+        self.rate = _number("rate", rate)
+        self.window = int(window)
+        self.gain = None if gain is None else _number("gain", gain)
+        self.saturation = float(saturation)
+        self.scorecaster = scorecaster
 
     @property
     def rule(self) -> Rule:

@@ -12,6 +12,7 @@ COMMANDS = {
     "train": "Fit, calibrate and test a model: dataset=table dataset.path=FILE dataset.target=COLUMN",
     "predict": "Write a file's calibrated predictions: model=MODEL input=FILE output=FILE",
     "calibrate": "Recalibrate a model on new rows, without training: model=MODEL input=FILE output=MODEL",
+    "update": "Give a forecasting model its new outcomes: model=MODEL input=FILE output=MODEL",
     "compare": "Summarise runs in one table and a plot: FOLDER... [output=FILE]",
 }
 _COMPLETION = ("-sc", "--shell-completion")
@@ -107,6 +108,16 @@ OPTIONS: dict[str, dict[str, Option]] = {
         **_OWN,
         "device": _DEVICE,
     },
+    "update": {
+        "model": (str, "DIR/model.pt", "a model that was trained with dataset.time"),
+        "input": (str, "outcomes.csv", "later rows with their targets; those already seen are skipped"),
+        "output": (str, "DIR/model.pt", "the new model, which may replace the old"),
+        "delay": (int, "6", "how many updates came between these rows' predictions and their outcomes"),
+        **{name: _COLUMNS[name] for name in ("target", "exposure")},
+        **_READING,
+        **_OWN,
+        "device": _DEVICE,
+    },
 }
 
 
@@ -143,13 +154,14 @@ def _run(command: str, arguments: list[str]) -> None:
         options = _parse(command, arguments)
         from torchregress.cli.calibrate import calibrate_file
         from torchregress.cli.predict import predict_file
+        from torchregress.cli.update import update_file
         from torchregress.tables import Layout
 
-        run: Callable[..., list[str]] = predict_file if command == "predict" else calibrate_file
+        runs: dict[str, Any] = {"predict": predict_file, "calibrate": calibrate_file, "update": update_file}
         paths = [options.pop(name) for name in _REQUIRED]
         own = {role: _imported(options.pop(role)) for role in _OWN if role in options}
         layout = Layout(**{name: options.pop(name, None) for name in _READING})
-        print(*run(*paths, own=own, layout=layout, **options), sep="\n")
+        print(*runs[command](*paths, own=own, layout=layout, **options), sep="\n")
 
 
 def _imported(path: str) -> Any:

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,8 @@ import torch
 
 from torchregress._utils.errors import InputError, require_known
 from torchregress.model import Model
-from torchregress.model.storage import load_model
+from torchregress.model.forecast import ForecastModel
+from torchregress.model.storage import load_model, read_tensors
 from torchregress.model.table import TableModel
 from torchregress.tables import (
     Encoder,
@@ -30,7 +32,7 @@ from torchregress.tables import (
 
 ROWS_AT_ONCE = 20_000
 _CELLS_AT_ONCE = 2_000_000
-_ARRAYS = ("x", "y", "exposure", "groups", "entry", "event", "lower", "upper")
+_ARRAYS = ("x", "y", "exposure", "groups", "time", "entry", "event", "lower", "upper")
 """The names that an .npz file may hold."""
 
 
@@ -70,6 +72,8 @@ def roles_of(model: Model, columns: dict[str, Any]) -> Roles:
     kept = ["id", "weight", "exposure", "entry", "x_error", "event", "lower", "upper", "missing"]
     if model.method.by_group:
         kept.append("group")
+    if isinstance(model, ForecastModel):
+        kept += ["time", "group"] if model.timeline.panel else ["time"]
     for role in {"exposure", "group"} & set(columns):
         if role not in kept or not dataset.get(role):
             raise InputError(f"This model makes no use of {role}. Leave out {role}=.")
@@ -118,7 +122,14 @@ class InputTable:
         encoder, roles = self.encoder, self.roles
         others = [
             name
-            for name in (roles.weight, roles.exposure, roles.entry, roles.group, *roles.x_error.values())
+            for name in (
+                roles.weight,
+                roles.exposure,
+                roles.entry,
+                roles.group,
+                roles.time,
+                *roles.x_error.values(),
+            )
             if name
         ]
         size = rows_at_once(max(len(self.header.names), encoder.n_outputs))
@@ -133,6 +144,32 @@ class InputTable:
         first = next(batches)
         self.notes += respellings(encoder.spellings, memory_of(first))
         return chain([first], batches)
+
+
+def read_outcomes(source: str, model: TableModel, columns: dict[str, Any], layout: Layout) -> Rows:
+    """All the rows of a file that have their targets."""
+    if model.encoder is None:
+        refuse_table_options(columns | layout.given)
+        arrays = read_arrays(source, model)
+        if "y" not in arrays:
+            raise InputError(f"This needs targets, which {source} lacks. Give an .npz file with x and y.")
+        return array_rows(arrays.pop("x"), arrays.pop("y"), arrays)
+    roles = roles_of(model, columns)
+    outcomes = roles.target + roles.event + roles.lower + roles.upper
+    roles.id = []
+    table = InputTable.open(source, model, model.encoder, roles, outcomes, layout)
+    roles.features = table.header.require(model.encoder.columns)
+    rows = roles.select(pd.concat(table.batches(outcomes)))
+    if model.method.covers != "weight":
+        rows.extras.pop("weight", None)
+    rows.notes[:0] = table.notes
+    return rows
+
+
+def holds_model(path: Path) -> bool:
+    with suppress(InputError):
+        return "state" in read_tensors(path, "model")
+    return False
 
 
 def refuse_overwrite(

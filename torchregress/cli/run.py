@@ -82,7 +82,8 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
             with folder.writing(folders.PREDICTIONS) as draft:
                 write_batches(draft, predictions)
             with _seeded(config), folder.writing(folders.REPORT) as draft:
-                metrics, findings = report_model(draft, fitted.model, test, command, fitted.notes)
+                tested = fitted.tested or fitted.model
+                metrics, findings = report_model(draft, tested, test, command, fitted.notes)
         metrics = fitted.facts | metrics | {"n_train": fitted.data.n_training}
         log.send(metrics)
         log.save(last=True)
@@ -138,7 +139,8 @@ def _fit(
     if not brief:
         _print([*_readings(data, is_table(config.dataset)), *shown])
     fitted = fit_method(method, data, stages)
-    fitted.facts |= {"fit_seconds": time.perf_counter() - started, "n_calibration": len(targets)}
+    fitted.facts["fit_seconds"] = time.perf_counter() - started
+    fitted.facts.setdefault("n_calibration", len(targets))
     fitted.notes[:0] = read
     if not brief:
         _print([note for note in fitted.notes if note not in shown])
@@ -198,7 +200,7 @@ def _test(
     fitted: Fit, module: LightningDataModule | None, config: Config
 ) -> tuple[Rows | Batch | None, list[pd.DataFrame]]:
     """The test rows, if there are any, and their predictions in pieces, each row made by one process."""
-    model, data = fitted.model, fitted.data
+    model, data = fitted.tested or fitted.model, fitted.data
     with placed(model.embedding, Stages(config.trainer).device):
         test = data.test if module is None else data.held_out("test", model.embed)
     if not test:
@@ -270,6 +272,7 @@ def summary(
         ("Coverage", _coverage(metrics, "coverage", "in the region") + _allowed(metrics)),
         ("Intervals", _coverage(metrics, "box_coverage", "within them") + _width(metrics)),
         ("", _single_values(metrics)),
+        ("Updated", _coverage(metrics, "updated_coverage", "within them, if given each outcome in turn")),
         ("Scores", ", ".join(scores)),
         ("Total", _total(metrics)),
     ]

@@ -1,6 +1,6 @@
 """The data module of a table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -76,8 +76,8 @@ class RegressionDataModule(TensorSplits):
             seed=seed,
         )
         seen, self.calibration, self.test = rows[split.train], rows[split.calibration], rows[split.test]
-        encode = partial(linear_encoder, base=base) if linear else Encoder.fit
-        self.encoder = encode(seen.features, seen.y) if rows.inputs is None else None
+        encode: Callable[..., Encoder] = partial(linear_encoder, base=base) if linear else Encoder.fit
+        self.encoder = encode(seen.features, seen.y, **rows.timing) if rows.inputs is None else None
         self.fingerprints = fingerprints(seen, self.encoder)
         super().__init__(as_batch(rows, self.encoder), split, rows.targets, seed)
         if self.encoder is not None:

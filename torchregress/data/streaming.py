@@ -54,13 +54,14 @@ class Remainder:
     def trainable(self, sample: Rows, split: Split) -> Iterator[tuple[Rows, np.ndarray]]:
         """The rows that may train, and their folds, so that the sample's split holds for the whole file.
 
-        A row stays with its group, is not later than the sample's training rows, and has one of their
-        labels in the split column.
+        A row is not later than the sample's training rows, or without a time stays with its group. It has
+        one of their labels in the split column.
         """
         fold = np.full(len(sample), -2)
         fold[split.train] = split.fold
         plain = sample[fold == -1] if (fold == -1).any() else sample[split.train]
-        groups = None if sample.group is None else pd.Series(fold).groupby(sample.group).first()
+        whole = sample.group is not None and sample.time is None
+        groups = pd.Series(fold).groupby(sample.group).first() if whole else None
         for rows in self._rows():
             folds = np.full(len(rows), -1)
             if groups is not None:

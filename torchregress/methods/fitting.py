@@ -16,6 +16,7 @@ from torch import nn
 
 from torchregress.data import RegressionDataModule
 from torchregress.data.loaders import LoaderSplits
+from torchregress.data.series import SeriesDataModule
 from torchregress.data.splits import Splits
 from torchregress.data.streaming import Remainder
 from torchregress.methods import devices
@@ -24,6 +25,7 @@ from torchregress.methods.config import Config, TrainerConfig
 from torchregress.methods.effort import budget
 from torchregress.methods.finishing import finish
 from torchregress.methods.network import choose, train_network
+from torchregress.methods.rolling import fit_rolling, rolls
 from torchregress.methods.setup import Setup, placed
 from torchregress.methods.stacking import stack, stacks
 from torchregress.methods.training import Stages
@@ -44,12 +46,17 @@ _CALLER_THREADS: ContextVar[int] = ContextVar("caller_threads")
 
 @dataclass
 class Fit:
-    """A fitted model, the data as it was split, what training found, such as K, and notes for the user."""
+    """A fitted model, the data as it was split, what training found, such as K, and notes for the user.
+
+    Attributes:
+        tested: The model that stands in for it on the test rows, if it has trained on those.
+    """
 
     model: Any
     data: Any
     facts: dict[str, Any]
     notes: list[str]
+    tested: Any = None
 
 
 def fit(config: Config, data: Rows | LightningDataModule, stages: Stages | None = None) -> Fit:
@@ -89,7 +96,8 @@ def split_data(
     split = split_settings(method, settings, len(data) if isinstance(data, Rows) else None)
     if isinstance(data, Rows):
         split["base"] = method.backbone.arguments.get("base") if method.linear else None
-        return RegressionDataModule(data, rest, by_group=method.by_group, linear=method.linear, **split)
+        module = SeriesDataModule if rolls(method, data) else RegressionDataModule
+        return module(data, rest, by_group=method.by_group, linear=method.linear, **split)
     if devices.rank() % settings.devices == 0:
         data.prepare_data()
     # The other processes wait for any download.
@@ -116,6 +124,8 @@ def split_settings(method: Method, settings: TrainerConfig, n: int | None = None
 
 def fit_method(method: Method, data: Splits, stages: Stages) -> Fit:
     """`fit`, from objects alone."""
+    if isinstance(data, SeriesDataModule):
+        return fit_rolling(method, data, stages, fit_method)
     settings = stages.settings
     if (encoder := getattr(data, "encoder", None)) is not None:
         method = with_signs(method, encoder)

@@ -35,7 +35,7 @@ def check_training(method: Method, loss: Loss, rows: Batch, targets: Sequence[st
     _check_constraint(method, loss, len(targets))
     _check_backbone(method, loss, len(targets))
     check_targets(method, loss, rows, targets)
-    _check_calibrator(method, loss, "lower" in rows)
+    check_calibrator(method, loss, "lower" in rows)
     _check_recalibration(method, loss, rows)
     coverage_weights(method, rows)
     if (constant := (rows["y"] == rows["y"][:1]).all(0)).any():
@@ -192,7 +192,8 @@ def _check_backbone(method: Method, loss: Loss, d: int) -> None:
         raise InputError(f"No backbone can make {method} monotone. Use method=gaussian or backbone=mlp.")
 
 
-def _check_calibrator(method: Method, loss: Loss, censored: bool) -> None:
+def check_calibrator(method: Method, loss: Loss, censored: bool) -> None:
+    """Refuse a calibrator that cannot score what the loss predicts."""
     calibrator = method.calibrator.kind
     predicts = "quantiles" if loss.predicts == "expectiles" else loss.predicts
     if method.trains_frontier:

@@ -225,12 +225,14 @@ class Model(Predictor):
         if self.masses is not None:
             self.masses.admit(y, self.method.constraint.range(y.shape[1]))
         for calibrator in filter(None, (self.joint_box, self.region_calibrator)):
-            calibrator.alpha, target = 1 - coverage, y
-            if self.masses is not None:
-                target = Collapsed.stand_in(self.masses, y, calibrator.boxes)
-            elif self._in_training_units(calibrator):
-                target = self.scaler.encode(y).to(inputs["x"])
+            calibrator.alpha, target = 1 - coverage, self._scored_target(calibrator, y, inputs)
             calibrator.calibrate(self._scored(calibrator, inputs), target, **given)
+
+    def _scored_target(self, calibrator: Calibrator, y: Tensor, inputs: Batch) -> Tensor:
+        """Targets on the scale of `_scored`."""
+        if self.masses is not None:
+            return Collapsed.stand_in(self.masses, y, calibrator.boxes)
+        return self.scaler.encode(y).to(inputs["x"]) if self._in_training_units(calibrator) else y
 
     def _in_training_units(self, calibrator: Calibrator) -> bool:
         """A region that ignores the support stays in a declared range only if it is drawn before the map."""

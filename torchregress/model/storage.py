@@ -17,6 +17,7 @@ from torchregress._utils.configs import imports
 from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
 from torchregress.model.embedding import Embedding, input_facts
+from torchregress.model.forecast import ForecastModel
 from torchregress.model.method import Method, is_plain
 from torchregress.model.migrations import upgrade
 from torchregress.model.model import Model, seeded
@@ -80,9 +81,11 @@ def rebuild(
         model.metadata["options"] = saved_options(options)
     if (table := description.get("table")) is None:
         return model
-    return TableModel.of(
+    model = TableModel.of(
         model, table["encoder"] and Encoder.from_state(table["encoder"]), table["fingerprints"]
     )
+    forecast = description.get("forecast")
+    return model if forecast is None else ForecastModel.from_description(model, forecast)
 
 
 def saved_options(options: Mapping[str, Any]) -> dict[str, Any]:

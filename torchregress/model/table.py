@@ -87,6 +87,8 @@ def as_batch(rows: Rows, encoder: Encoder | None) -> Batch:
     batch |= {
         name: torch.tensor(value) for name in ("y", "time") if (value := getattr(rows, name)) is not None
     }
+    if encoder is not None and encoder.time is not None:
+        batch["time"] = torch.tensor(encoder.times(rows.features))
     if rows.y is not None:
         batch["row"] = torch.tensor(rows.features.index.to_numpy())
     return batch if rows.group is None else batch | {"group": rows.group}

@@ -53,6 +53,7 @@ class Evidence:
         weights: Then, that of each row in `all_rows`, or else of each of the `n`.
         entry: What each target had to exceed to be in the data, (n,). The prediction is conditional on it.
         sections: What else the page shows of the model.
+        updatable: Whether the model forecasts, and so promises its coverage only if it gets updates.
     """
 
     x: Tensor
@@ -81,6 +82,7 @@ class Evidence:
     weights: Tensor | None = None
     entry: Tensor | None = None
     sections: Sequence[Section] = ()
+    updatable: bool = False
 
     def __post_init__(self) -> None:
         self.x, self.y = columns(self.x), columns(self.y)

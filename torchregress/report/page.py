@@ -11,6 +11,7 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.files import atomic
 from torchregress.model import Model
 from torchregress.model.checks import ENTRY_NOTE
+from torchregress.report.backtest import Backtest
 from torchregress.report.checks import CHECKS, checklist
 from torchregress.report.evaluation import assess
 from torchregress.report.evidence import Evidence
@@ -67,6 +68,9 @@ def report_model(
         The metrics, with the keys of the failed checks under "problems", and the findings.
     """
     evidence, metrics = assess(model, test)
+    if backtest := Backtest.of(model, test):
+        evidence.sections, evidence.updatable = [backtest.section(), *evidence.sections], True
+        metrics |= backtest.figures()
     findings = write_report(path, evidence, metrics, command, notes)
     problems = [key for key, finding in findings.items() if finding.verdict is Verdict.FAIL]
     return metrics | {"problems": ",".join(problems)}, findings

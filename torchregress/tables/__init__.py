@@ -24,7 +24,8 @@ from torchregress.tables.parquet import Dataset, is_parquet
 from torchregress.tables.parsing import memory_of, parse_outcomes, respellings
 from torchregress.tables.roles import Roles, input_rows, labelled_rows
 from torchregress.tables.rows import RENAMED, Parts, Rows, as_frame, as_parts, has_names, weighted
-from torchregress.tables.splits import Split, originals, split_rows
+from torchregress.tables.series import completed, with_series
+from torchregress.tables.splits import Split, originals, rolling_origins, split_rows
 
 __all__ = [
     "Encoder",

@@ -17,12 +17,13 @@ OTHERS = "(others)"
 """The key that stands for every factor that is not named."""
 
 
-def linear_encoder(features: pd.DataFrame, y: np.ndarray | None, base: Any = None) -> Encoder:
+def linear_encoder(features: pd.DataFrame, y: np.ndarray | None, base: Any = None, **timing: str) -> Encoder:
     """The encoder of a linear model, with the chosen base levels.
 
     Args:
         base: "first", in alphabetical order, or "commonest". Or a mapping from columns to one of those or to
             a level. A column of numbers that it names becomes a factor, and `OTHERS` stands for the rest.
+        timing: The `time` and `series` of `Encoder.fit`.
 
     Examples:
         >>> table = pd.DataFrame({"area": list("abbcab"), "band": [1, 2, 1, 2, 2, 1]})
@@ -40,7 +41,7 @@ def linear_encoder(features: pd.DataFrame, y: np.ndarray | None, base: Any = Non
     header = Header(features.columns)
     choices = {header.find(str(name), "feature"): level for name, level in choices.items()}
     factors = {name: "category" for name in choices if kind_of(features[name]) == "number"}
-    encoder = Encoder.fit(features.astype(factors) if factors else features, y=y, linear=True)
+    encoder = Encoder.fit(features.astype(factors) if factors else features, y=y, linear=True, **timing)
     if others := sorted(choices.keys() - encoder.categories.keys()):
         raise InputError(
             f"Column {others[0]!r} has no levels to choose a base from ({encoder.readings[others[0]]}). "

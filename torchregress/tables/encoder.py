@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from torchregress._utils.errors import InputError
+from torchregress.tables.calendar import CYCLES, cycles_of
 from torchregress.tables.categories import (
+    MAX_CATEGORIES,
     UNSEEN,
     Categories,
     TargetSample,
@@ -43,8 +45,6 @@ from torchregress.tables.spelling import SECONDS_A_DAY
 MAX_FEATURES = 10_000
 MAX_OUTPUTS = 20_000
 
-CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
-
 
 @dataclass
 class Encoder:
@@ -64,6 +64,7 @@ class Encoder:
         spellings: How the training table spelled the numbers and dates of each column, targets included.
         clocks: The time zone of each column of dates.
         durations: The numbers that are durations, in seconds.
+        time: The column that orders the rows. It has more cycles, and its trend stops where training ended.
 
     Examples:
         >>> table = pd.DataFrame({"area": [50, None, 90, 70], "town": ["Oslo", "oslo ", "Bern", "Bern"]})
@@ -84,14 +85,25 @@ class Encoder:
     spellings: Spellings = field(default_factory=dict)
     clocks: dict[str, TimeZone] = field(default_factory=dict)
     durations: list[str] = field(default_factory=list)
+    time: str | None = None
 
     @classmethod
-    def fit(cls, features: pd.DataFrame, y: np.ndarray | None = None, *, linear: bool = False) -> "Encoder":
+    def fit(
+        cls,
+        features: pd.DataFrame,
+        y: np.ndarray | None = None,
+        *,
+        linear: bool = False,
+        time: str | None = None,
+        series: str | None = None,
+    ) -> "Encoder":
         """Learn how to encode each column, from the training rows alone.
 
         Args:
             y: The targets, (n, d). They settle whether two spellings of a label mean different things, and
                 whether a column that is named like a code holds amounts.
+            time: The column that orders the rows, of dates or of numbers.
+            series: The column that names each row's series, whose numbers are labels.
         """
         if not 0 < features.shape[1] <= MAX_FEATURES:
             raise InputError(
@@ -99,20 +111,31 @@ class Encoder:
             )
         features = features.rename(columns=str)
         kinds = {name: kind_of(features[name]) for name in Header(features.columns).names}
+        if series is not None:
+            kinds[series] = "category"
+        if time is not None and kinds[time] == "category":
+            kinds[time] = "date"
         spellings = memory_of(features)
         features, learned = parse_text(
             features, [name for name in kinds if kinds[name] != "category"], spellings
         )
-        coded = [name for name, kind in kinds.items() if kind == "number" and _may_be_codes(features[name])]
+        coded = [
+            name
+            for name, kind in kinds.items()
+            if kind == "number" and name != time and _may_be_codes(features[name])
+        ]
         sample = None if y is None else TargetSample(y, lambda rows: _context(features.iloc[rows], coded))
-        encoder = cls(linear, spellings=spellings | learned)
+        encoder = cls(linear, spellings=spellings | learned, time=time)
         columns: list[np.ndarray] = []
         for name, kind in kinds.items():
-            if kind == "category" or (name in coded and not is_amount(features[name], sample)):
+            if name == series and features[name].nunique() > MAX_CATEGORIES:
+                encoder.readings[name] = "not used, as it names too many series"
+            elif kind == "category" or (name in coded and not is_amount(features[name], sample)):
                 encoder.readings[name] = encoder._add_categories(name, features[name], sample)
             elif (values := encoder._add_numbers(name, features[name], kind)) is not None:
                 columns.append(values)
         encoder.scaler = Scaler.fit(columns, linear)
+        encoder._stop_time(columns)
         encoder.envelope = encoder._fit_envelope(columns)
         for name in np.array(encoder.numbers)[np.isfinite(encoder.scaler.knee)]:
             encoder.readings[name] += ", long tail compressed"
@@ -123,8 +146,16 @@ class Encoder:
             )
         return encoder
 
+    def _stop_time(self, columns: list[np.ndarray]) -> None:
+        """Clip later times to the last of training, since no network or tree knows what lies beyond."""
+        if self.time not in self.numbers:
+            self.time = None
+            return
+        j = self.numbers.index(self.time)
+        self.scaler.high[j] = self.scaler[[j]].standardise(np.nanmax(columns[j]).reshape(1, 1)).item()
+
     def _fit_envelope(self, columns: list[np.ndarray]) -> Envelope | None:
-        if not (judged := self.continuous[:ENVELOPE_COLUMNS]):
+        if not (judged := [j for j in self.continuous if self.numbers[j] != self.time][:ENVELOPE_COLUMNS]):
             return None
         n = len(columns[0])
         rows = np.random.default_rng(0).choice(n, min(n, SAMPLE_ROWS), replace=False)
@@ -149,8 +180,12 @@ class Encoder:
             words = ["duration in seconds"]
         if zone is not None:
             self.clocks[name] = zone
-            self.cycles[name] = [cycle for cycle, period in CYCLES.items() if _turns(local, period)]
-            words = [zone.describe(), "trend", *(f"time of {cycle}" for cycle in self.cycles[name])]
+            self.cycles[name] = cycles_of(local, detailed=name == self.time)
+            words = [
+                zone.describe(),
+                "trend",
+                *(f"time of {cycle}" for cycle in self.cycles[name] if "/" not in cycle),
+            ]
         if missing:
             self.gapped.append(name)
             words.append(f"gaps in {missing} of {len(values)} rows")
@@ -234,6 +269,25 @@ class Encoder:
         blocks += [categories.transform(features[name]) for name, categories in self.categories.items()]
         return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
 
+    def times(self, features: pd.DataFrame) -> np.ndarray:
+        """Each row's `time`, (n,), in the units of `Rows.time`."""
+        assert self.time is not None
+        features = features.rename(columns=str)
+        given = features[Header(features.columns).require([self.time])].set_axis([self.time], axis=1)
+        column = parse_text(given, [self.time], self.spellings)[0][self.time]
+        times = self.clocks[self.time].read(column)[0] if self.time in self.clocks else as_numbers(column)
+        refuse(
+            ~np.isfinite(times), column, "but every row needs its time", "Correct it or leave the row out."
+        )
+        return times
+
+    def at_the_end(self, encoded: np.ndarray) -> np.ndarray:
+        """Encoded rows with the trend of the last time of training. Their calendar stays as it is."""
+        assert self.time is not None
+        j, encoded = self.numbers.index(self.time), encoded.copy()
+        encoded[:, j] = self.scaler.high[j]
+        return encoded
+
     def transform_error(self, features: pd.DataFrame, x_error: pd.DataFrame) -> np.ndarray:
         """Standard deviations of the outputs, to first order, from those of the features in `x_error`."""
         _, x, _ = self._read(features)
@@ -252,11 +306,14 @@ class Encoder:
         """Which cells are unlike training's: booleans, with a column for each of `columns`.
 
         They are numbers far beyond the training range, new labels, missing values in a column that had none,
-        and, among numbers that do not go together, those most responsible.
+        and, among numbers that do not go together, those most responsible. A later `time` is none.
         """
         features, x, _ = self._read(features)
         z = self.scaler.standardise(x)
         far = self.scaler.outside(z) | (np.isnan(x) & ~self._gapped)
+        if self.time is not None:
+            j = self.numbers.index(self.time)
+            far[:, j] &= z[:, j] < self.scaler.low[j]
         if self.envelope is not None:
             ordinary = ~far.any(1)
             far[ordinary] = self.envelope.responsible(z[ordinary])
@@ -352,9 +409,3 @@ def _values(column: pd.Series, zone: TimeZone | None) -> tuple[np.ndarray, np.nd
     values = as_numbers(column)
     refuse(np.isinf(values), column, "but a feature must not be infinite", "Correct or empty that cell.")
     return values, values
-
-
-def _turns(days: np.ndarray, period: float) -> bool:
-    """Whether the dates go round a cycle, in steps fine enough to see it."""
-    distinct = np.unique(days[~np.isnan(days)])
-    return len(distinct) > 2 and np.ptp(distinct) >= 0.9 * period and np.diff(distinct).min() < 0.6 * period

@@ -25,8 +25,9 @@ _CODED = (*_OUTCOMES, "features", "x_error")
 class Roles:
     """Column names, which match whatever their letter case and spaces. A list of one can be a bare name.
 
-    The features are the columns with no other role, unless `features` lists them. `event`, `lower`, `upper`
-    and `y_error` have one column for each target, and `x_error` maps features to their standard deviations.
+    The features are the columns with no other role, unless `features` lists them. A `time` is one too, and
+    with it the `group`, unless they are in `drop`. `event`, `lower`, `upper` and `y_error` have one column
+    for each target, and `x_error` maps features to their standard deviations.
     `missing` lists the numbers that stand for a missing value in targets and features.
 
     Examples:
@@ -149,10 +150,14 @@ def _features(columns: dict[str, list[str]], header: Header) -> tuple[list[str],
                 f"Column {leaks[0]!r} is both the {role} and a feature. Take it out of features."
             )
     taken = {name for role, names in columns.items() if role != "features" for name in names}
+    # A time is a feature as well as an order, and then so is the group, which names each row's series.
+    timing = [*columns["time"], *columns.get("group", [])] if "time" in columns else []
+    taken -= set(timing) - {name for role in ("drop", *_NEVER_FEATURES) for name in columns.get(role, [])}
     if listed:
+        listed = [*listed, *(name for name in timing if name not in taken)]
         return [name for name in dict.fromkeys(listed) if name not in columns.get("drop", [])], []
     free = [name for name in header.names if name not in taken]
-    unnamed = [name for name in free if name.startswith(UNNAMED)]
+    unnamed = [name for name in free if name.startswith(UNNAMED) and name not in timing]
     notes = [f"Column {name!r} has no name in the file, so it is not a feature." for name in unnamed]
     return [name for name in free if name not in unnamed], notes
 

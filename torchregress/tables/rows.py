@@ -22,8 +22,9 @@ Parts = dict[str, pd.DataFrame]
 _ARGUMENTS = {
     "y": "target", "sample_weight": "weight", "groups": "group", "exposure": "exposure", "event": "event",
     "lower": "lower", "upper": "upper", "x_error": "x_error", "y_error": "y_error",
-    "propensity": "propensity", "entry": "entry",
+    "propensity": "propensity", "entry": "entry", "time": "time",
 }  # fmt: skip
+_TIMING = {"time": "time", "series": "group"}
 _BY_TARGET = ("target", "event", "lower", "upper", "y_error")
 _RULES = {
     "weight": (lambda v: v >= 0, "a weight must be finite and not negative"),
@@ -57,6 +58,7 @@ class Rows:
         notes: What the user should know about how the rows were chosen.
         inputs: Inputs of any shape, (n, ...), which a user's own network takes in place of encoded features.
         group_as_written: The cells that `group` was read from.
+        timing: The features that are the "time", and that name each row's "series", where there are such.
 
     Examples:
         >>> rows = Rows.from_arrays([[0.0], [1.0]], [3.0, 5.0], event=[1, 0])
@@ -76,6 +78,7 @@ class Rows:
     notes: list[str] = field(default_factory=list)
     inputs: np.ndarray | None = None
     group_as_written: np.ndarray | None = None
+    timing: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.features):
@@ -321,4 +324,6 @@ def assemble(parts: Parts) -> Rows:
         column = parts["time"].iloc[:, 0]
         rows.time = as_numbers(column) if kind_of(column) == "number" else as_dates(column)
         refuse(~np.isfinite(rows.time), column, "but every row needs its time", _FIX)
+        names = {key: parts[role].columns[0] for key, role in _TIMING.items() if role in parts}
+        rows.timing = {key: name for key, name in names.items() if name in rows.features}
     return rows

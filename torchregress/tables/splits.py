@@ -13,13 +13,19 @@ import pandas as pd
 
 from torchregress._utils.conformal import rows_needed
 from torchregress._utils.errors import InputError, unknown
-from torchregress.tables.columns import is_numeric
+from torchregress.tables.columns import is_numeric, kind_of, listing
 from torchregress.tables.rows import Rows
 
 CALIBRATION_FRACTION = Fraction(15, 100)
 MAX_HELD_OUT = 5000
 MIN_TRAIN = 3
 MIN_TIMES = 20
+
+_BLOCKS_IN_A_FOLD, _LATEST = 4, 0.1
+"""Where all times train, a fold is this many stretches of time, and this last part of the rows is in none."""
+
+_FEWEST_AT_AN_ORIGIN = 30
+_CELLS_FOR_KIND = 50
 
 _PARTS = {
     "train": "train", "training": "train", "test": "test", "testing": "test",
@@ -62,7 +68,8 @@ def split_rows(
 
     Calibration gets 15% of the rows that are not for testing, up to 5000, or as many as the coverage needs,
     up to half. Each of up to `folds` validation sets has `validation_fraction` of the training rows, up to
-    5000.
+    5000. With a time, later rows are held out, of all groups alike. If none calibrate, the validation sets
+    are stretches from all over the period, so that the latest rows train.
 
     Examples:
         >>> rows = Rows.from_arrays(np.zeros((250, 1)), np.zeros(250))
@@ -80,6 +87,7 @@ def split_rows(
     own = _own_parts(rows)
     if calibrate:
         notes += _caveats(rows, carved=not len(own["calibration"]))
+    notes += _random_despite_dates(rows)
     pool, validation, calibration, test = (
         own[part] for part in ("train", "validation", "calibration", "test")
     )
@@ -104,9 +112,48 @@ def split_rows(
     train = np.union1d(pool, validation)
     if len(validation) and validation_fraction:
         fold = np.isin(train, validation) - 1
+    elif rows.time is not None and not calibrate:
+        fold = _folds(_stretches(units[train], validation_fraction, seed), validation_fraction, folds)
     else:
         fold = _folds(units[train], validation_fraction, folds if rows.time is None else min(folds, 1))
     return Split(train, calibration, test, fold, int(fold.max()) + 1, notes)
+
+
+def rolling_origins(rows: Rows, split: Split, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Up to `count` pairs of earlier rows and of the rows that follow them, the latest pair last.
+
+    They cut up the end of the rows that train or calibrate, in blocks of 15%. There are none if the split
+    column names the calibration rows.
+
+    Examples:
+        >>> rows = Rows.from_arrays(np.zeros((100, 1)), np.arange(100), time=np.arange(100))
+        >>> split = split_rows(rows, coverage=0.9, test_fraction=0, validation_fraction=0, folds=1, seed=0)
+        >>> [(len(earlier), len(later)) for earlier, later in rolling_origins(rows, split, 3)]
+        [(55, 15), (70, 15), (85, 15)]
+    """
+    if len(_own_parts(rows)["calibration"]):
+        return []
+    units = _units(rows, _members(rows)[0], np.random.default_rng(0))
+    origins: list[tuple[np.ndarray, np.ndarray]] = []
+    pool = np.union1d(split.train, split.calibration)
+    total = len(pool)
+    size = max(math.ceil(CALIBRATION_FRACTION * total), len(split.calibration))
+    while len(origins) < count:
+        pool, later = _carve(pool, units, size)
+        if not len(later) or len(pool) < max(total // 2, _FEWEST_AT_AN_ORIGIN):
+            break
+        origins.append((pool, later))
+    if sum(len(later) for _, later in origins) < len(split.calibration):
+        return [(split.train, split.calibration)]
+    return origins[::-1]
+
+
+def _stretches(units: np.ndarray, fraction: float, seed: int | None) -> np.ndarray:
+    """Units that join neighbouring times, in random order, except that the latest are held out last."""
+    length = max(min(_count_of(len(units), fraction), MAX_HELD_OUT) // _BLOCKS_IN_A_FOLD, 1)
+    earlier = np.searchsorted(np.sort(units), units)
+    stretches = np.random.default_rng(seed).permutation(len(units))[earlier // length]
+    return np.where(earlier >= min((1 - _LATEST) * len(units), earlier.max()), -1, stretches)
 
 
 def _count_of(n: int, fraction: float) -> int:
@@ -126,28 +173,34 @@ def _too_few(n: int, left: int, needed: int, coverage: float, test_fraction: flo
 
 def _caveats(rows: Rows, carved: bool) -> list[str]:
     """Why the guarantee is approximate. `carved` is false if the split column names the calibration rows."""
-    by_time = rows.time is not None and carved
-    if rows.group is not None:
-        why = "Whole groups are held out, and rows of one group are not independent"
-    elif by_time:
-        why = "Later rows are held out, and may differ from earlier ones"
+    if rows.time is not None:
+        why = "Later rows are held out, and may differ from earlier ones" if carved else None
     else:
+        grouped = rows.group is not None
+        why = "Whole groups are held out, and rows of one group are not independent" if grouped else None
+    return [f"{why}, so the coverage guarantee is approximate."] if why else []
+
+
+def _random_despite_dates(rows: Rows) -> list[str]:
+    """What a random split assumes of a table that has dates."""
+    if rows.time is not None or rows.split is not None:
         return []
-    notes = [f"{why}, so the coverage guarantee is approximate."]
-    if rows.group is not None and by_time:
-        notes.append(
-            "The groups that end last are held out, with all their times. Those may overlap the training "
-            "rows' times, so the results hold for new groups and say nothing of later times."
-        )
-    return notes
+    head = rows.features.iloc[:_CELLS_FOR_KIND]
+    others = (name for name, dtype in head.dtypes.items() if dtype.kind in "MOU")
+    if not (dates := [name for name in others if head[name].ndim == 1 and kind_of(head[name]) == "date"]):
+        return []
+    return [
+        f"The rows were split at random, though there are dates in {listing(dates)}. That assumes that new "
+        "rows come from the same period. To predict later ones, name the time: dataset.time, or time= in fit."
+    ]
 
 
 def _members(rows: Rows) -> tuple[np.ndarray, list[str]]:
     """A number for each row, which it shares with its group or with its copies, and notes."""
-    if rows.group is not None:
-        return pd.factorize(rows.group, sort=True)[0], []
     if rows.time is not None:
         return np.arange(len(rows)), []
+    if rows.group is not None:
+        return pd.factorize(rows.group, sort=True)[0], []
     first = originals(rows)
     copies = np.sum(first != np.arange(len(rows)))
     note = (
@@ -161,11 +214,11 @@ def _units(rows: Rows, members: np.ndarray, generator: np.random.Generator) -> n
     shuffled = generator.permutation(len(rows))[members]
     if rows.time is None:
         return shuffled
-    if rows.group is None and len(np.unique(rows.time)) >= MIN_TIMES:
+    if len(np.unique(rows.time)) >= MIN_TIMES:
         return np.unique(rows.time, return_inverse=True)[1]
     # A few distinct times, such as three years, would make far too coarse a split if each stayed whole.
-    when = pd.Series(rows.time).groupby(members).transform("max")
-    return np.unique(when.rank(method="dense").to_numpy(int) * len(rows) + shuffled, return_inverse=True)[1]
+    when = np.unique(rows.time, return_inverse=True)[1]
+    return np.unique(when * len(rows) + shuffled, return_inverse=True)[1]
 
 
 def _carve(pool: np.ndarray, units: np.ndarray, count: int, least: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -197,7 +250,8 @@ def _own_parts(rows: Rows) -> dict[str, np.ndarray]:
     if strange := [label for label in distinct if label not in _PARTS]:
         raise unknown("value in the split column", strange[0], set(_PARTS.values()))
     parts = np.array([_PARTS[label] for label in distinct], dtype=object)[codes]
-    if rows.group is not None and (spans := pd.Series(parts).groupby(rows.group).nunique()).max() > 1:
+    whole = rows.group is not None and rows.time is None
+    if whole and (spans := pd.Series(parts).groupby(rows.group).nunique()).max() > 1:
         raise InputError(
             f"The split column puts group {spans.idxmax()!r} in two parts. Keep each group whole."
         )

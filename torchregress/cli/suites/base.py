@@ -120,11 +120,11 @@ class Suite:
 
     def evaluate(self, fitted: Fit) -> dict[str, Any]:
         """The figures that a run would write to metrics.json."""
-        model, data = fitted.model, fitted.data
+        model, data = fitted.tested or fitted.model, fitted.data
         test = data.test if isinstance(data, RegressionDataModule) else data.held_out("test", model.embed)
         if not test:
             raise InputError("A suite compares fits on test rows, but has none. Raise trainer.test_fraction.")
-        return evaluate(model, test) | fitted.facts
+        return fitted.facts | evaluate(model, test)
 
 
 @register
