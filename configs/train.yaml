@@ -25,6 +25,7 @@ method:
   point_masses: false  # whether a value that many rows share gets a probability of its own
 
 calibration:
+  strategy: null  # split, or cross for CV+; by default cross where a split would be too small to be steady
   mondrian: false  # one threshold for each value of dataset.group
   by: null  # weight or exposure: the coverage is then a proportion of that, and not of the rows
 

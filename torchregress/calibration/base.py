@@ -15,6 +15,7 @@ from torchregress._utils.precision import full_precision, on_any_device, origin,
 from torchregress.calibration import inputs
 from torchregress.calibration.shift import DensityRatio, effective_sample_size
 from torchregress.regions.base import Region
+from torchregress.regions.cross import Scorer
 from torchregress.regions.wrappers import on_device
 
 
@@ -71,6 +72,8 @@ class Calibrator(Resizable, Float64Buffers):
             SLS frontier reads).
         boxes: Whether its regions are boxes, so that it gives the intervals and can score censored rows.
         unbounded: Whether its regions ignore the support, and so must be drawn before a map into a range.
+        cross: Whether CV+ can use it. For boxes, `region` must then take thresholds of shape (k, n). Any
+            other calibrator must define `scorer`.
         labels: The groups seen in calibration, as text, in the order of `q_hat`.
         scores: The calibration rows' scores, group after group.
 
@@ -83,6 +86,7 @@ class Calibrator(Resizable, Float64Buffers):
     accepts: ClassVar[frozenset[str]] = frozenset({"tensor", "quantiles", "distribution"})
     boxes: ClassVar[bool] = False
     unbounded: ClassVar[bool] = False
+    cross: ClassVar[bool] = False
 
     _saved: ClassVar[tuple[str, ...]] = ("alpha", "_aim", "labels", "_sizes")
     _optional: ClassVar[tuple[str, ...]] = ()
@@ -103,6 +107,10 @@ class Calibrator(Resizable, Float64Buffers):
 
     def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Region:
         """The targets that score at most each row's threshold, (n,), which may be infinite."""
+        raise NotImplementedError
+
+    def scorer(self, y_pred: Any) -> Scorer:
+        """`score` as a function of many targets for each row, which does the rest of its work only once."""
         raise NotImplementedError
 
     def censored_score(self, y_pred: Any, lower: Tensor, upper: Tensor, x: Tensor | None) -> Tensor:

@@ -56,7 +56,7 @@ class BoxCalibrator(Calibrator):
         censoring: The least and the greatest limit of left censoring, then those of right censoring, (4, d).
     """
 
-    boxes = True
+    boxes = cross = True
 
     _optional = ("_scaled", "_levels", "_width")
     _saved = (*Calibrator._saved, "censoring", "_normalized", *_optional)
@@ -95,7 +95,7 @@ class BoxCalibrator(Calibrator):
         bottom, floor, ceiling, top = self.limits(lower)
         # A negative threshold shrinks the box no further than to a point.
         least = ((lower.maximum(low) - upper.minimum(high)) / (down + up)).nan_to_num(neginf=-1e100)
-        threshold = threshold.to(lower)[:, None].maximum(least)
+        threshold = threshold.to(lower)[..., None].maximum(least)
         lower = -_advance(-lower, down * threshold)
         upper = _advance(upper, up * threshold)
         lower, upper = lower.minimum(top).clamp(low, high), upper.maximum(bottom).clamp(low, high)

@@ -14,6 +14,7 @@ from torchregress.calibration import inputs
 from torchregress.calibration.base import Calibrator
 from torchregress.distributions.law import Law
 from torchregress.regions.base import Region
+from torchregress.regions.cross import Scorer
 from torchregress.regions.level_set import LevelSet
 from torchregress.regions.union import Union
 
@@ -45,6 +46,7 @@ class CTI(Calibrator):
     """
 
     accepts = frozenset({"distribution"})
+    cross = True
 
     _saved = (*Calibrator._saved, "grid_size", "per_row")
 
@@ -57,9 +59,19 @@ class CTI(Calibrator):
             inputs.require_shape("log-densities", inputs.columns(y_pred), (len(target), 1))
             return -y_pred.flatten()
         law = inputs.require_law(y_pred, target, self)
+        scorer = self.scorer(law)
+        return torch.cat([scorer(target[rows], rows) for rows, _ in law.blocks(1)])
+
+    def scorer(self, y_pred: Any) -> Scorer:
+        law = inputs.require_law(y_pred, None, self)
         origin, top = self._levels(law)
-        log_p = torch.cat([part.log_prob(target[rows]) for rows, part in law.blocks(1)])
-        return (origin.minimum(self._ceiling(law)) - log_p).masked_fill(log_p >= top, -math.inf)
+        origin = origin.minimum(self._ceiling(law))
+
+        def score(target: Tensor, rows: slice) -> Tensor:
+            log_p = (law if rows == slice(None) else law[rows]).log_prob(target)
+            return (origin[rows] - log_p).masked_fill(log_p >= top[rows], -math.inf)
+
+        return score
 
     def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Region:
         law = inputs.require_law(y_pred, None, self)
@@ -154,11 +166,14 @@ class EllipsoidConformal(Calibrator):
     """
 
     accepts = frozenset({"distribution"})
-    unbounded = True
+    unbounded = cross = True
 
     def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
-        centres, factors = self._shape(inputs.require_law(y_pred, target, self))
-        return mahalanobis(target.to(centres), centres, factors)[:, 0].sqrt()
+        return self.scorer(inputs.require_law(y_pred, target, self))(target, slice(None))
+
+    def scorer(self, y_pred: Any) -> Scorer:
+        centres, factors = self._shape(inputs.require_law(y_pred, None, self))
+        return lambda y, rows: mahalanobis(y.to(centres), centres[rows], factors[rows])[..., 0].sqrt()
 
     def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Region:
         centres, factors = self._shape(inputs.require_law(y_pred, None, self))

@@ -9,6 +9,7 @@ from torchregress._utils.errors import InputError
 from torchregress._utils.precision import on_any_device, portable_module
 from torchregress._utils.registry import register
 from torchregress.calibration.base import Calibrator
+from torchregress.regions.cross import Scorer
 from torchregress.regions.union import Union
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class SLSConformal(Calibrator):
     """
 
     accepts = frozenset({"context"})
+    cross = True
 
     sls_loss: "SLSLoss"
 
@@ -58,6 +60,9 @@ class SLSConformal(Calibrator):
         loss = portable_module(self.sls_loss)
         context = y_pred.to(loss.quantile_net.log_start)
         return loss.evaluate_frontier(target, context)[0] / loss.quantile_net(context)[..., 1]
+
+    def scorer(self, y_pred: Tensor) -> Scorer:
+        return lambda y, rows: self.score(y_pred[rows], y, None)
 
     def region(self, y_pred: Tensor, threshold: Tensor, x: Tensor | None) -> Union:
         loss = portable_module(self.sls_loss)

@@ -155,7 +155,7 @@ def _print(lines: list[str]) -> None:
 def _metadata(spec: Spec) -> dict[str, Any]:
     """What reads new rows as these were read, and the options with which `Regressor` fits the same model."""
     dataset, usual, stock = spec["dataset"], defaults(), compose_spec({})
-    options = {"point": spec["point"]} if spec["point"] != usual["point"] else {}
+    options = {key: spec[key] for key in ("point", "effort") if spec[key] != usual[key]}
     for group in ("method", "backbone", "constraint", "calibration"):
         if spec[group] != stock[group]:
             options |= _group_options(group, spec[group], usual.get(group, {}))
@@ -173,7 +173,7 @@ def _metadata(spec: Spec) -> dict[str, Any]:
 def _group_options(group: str, settings: Spec, usual: Spec) -> Spec:
     """A packaged choice and the changes to it, or else the settings, less those of the user's own class."""
     if "_target_" in settings and group != "method":
-        kept = ("frozen", "mondrian", "law", "by")
+        kept = ("frozen", "strategy", "mondrian", "law", "by")
         return {f"{group}.{key}": settings[key] for key in kept if settings.get(key)}
     for name in configs.choices(group):
         packaged = usual | configs.read(f"{group}/{name}")

@@ -15,6 +15,7 @@ from torchregress.model import Model
 from torchregress.model.coefficients import standard_errors
 from torchregress.model.table import TableModel, as_batch, fingerprints
 from torchregress.tables import Encoder, Rows, linear_encoder, require_distinct_groups, split_rows
+from torchregress.tables.effects import with_effects
 
 
 class RegressionDataModule(TensorSplits):
@@ -73,14 +74,18 @@ class RegressionDataModule(TensorSplits):
             validation_fraction=validation_fraction,
             folds=folds,
             calibrate=calibrate,
+            divided=by_group,
             seed=seed,
         )
         seen, self.calibration, self.test = rows[split.train], rows[split.calibration], rows[split.test]
         encode: Callable[..., Encoder] = partial(linear_encoder, base=base) if linear else Encoder.fit
         self.encoder = encode(seen.features, seen.y, **rows.timing) if rows.inputs is None else None
+        if self.encoder is not None:
+            self.encoder, effects = with_effects(self.encoder, seen)
         self.fingerprints = fingerprints(seen, self.encoder)
         super().__init__(as_batch(rows, self.encoder), split, rows.targets, seed)
         if self.encoder is not None:
+            self.seen["x"][:, self.encoder.n_outputs - effects.shape[1] :] = torch.from_numpy(effects)
             self.encoded, self.continuous = True, self.encoder.continuous
         self._rest = None if rest is None else (rest, apart)
         if rest is not None:

@@ -32,6 +32,7 @@ def build_method(config: Config) -> Method:
         "point_masses",
         "stack",
         "calibrate",
+        "strategy",
         "by_group",
         "covers",
         "frozen",

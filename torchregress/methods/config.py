@@ -118,6 +118,7 @@ class Config:
     point_masses: bool
     stack: bool
     calibrate: bool
+    strategy: str
     by_group: bool
     covers: str | None
     frozen: bool
@@ -152,6 +153,7 @@ class Config:
         flags = {key: method.pop(key) for key in ("members", "bend", "point_masses")}
         flags |= {"by_group": calibration.pop("mondrian"), "frozen": backbone.pop("frozen", False)}
         flags["covers"] = calibration.pop("by")
+        flags["strategy"] = calibration.pop("strategy") or "auto"
         flags["stack"] = "_target_" not in backbone and backbone.pop("stack", False)
         name, region = method.pop("name", None), method.pop("region", "JointBox")
         if "loss" not in method and "_target_" not in method:
@@ -253,7 +255,7 @@ def _check_keys(spec: Spec) -> None:
     calibration = spec["calibration"]
     name = None if "_target_" in calibration else calibration["name"]
     if name == "auto":
-        _refuse_others(spec, "calibration", {"mondrian", "law", "by"})
+        _refuse_others(spec, "calibration", {"mondrian", "strategy", "law", "by"})
     elif name != "none":
         _refuse_own_region(spec["method"])
     given = [key for key, value in calibration.items() if key != "name" and value not in (None, False)]

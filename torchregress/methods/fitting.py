@@ -22,6 +22,7 @@ from torchregress.data.streaming import Remainder
 from torchregress.methods import devices
 from torchregress.methods.building import build_method
 from torchregress.methods.config import Config, TrainerConfig
+from torchregress.methods.cross import CrossDataModule, crosses, fit_cross
 from torchregress.methods.effort import budget
 from torchregress.methods.finishing import finish
 from torchregress.methods.network import choose, train_network
@@ -94,9 +95,12 @@ def split_data(
         rest: The other rows of a table too large for memory.
     """
     split = split_settings(method, settings, len(data) if isinstance(data, Rows) else None)
+    crossed = crosses(method, data, rest is not None, settings.effort, split)
     if isinstance(data, Rows):
         split["base"] = method.backbone.arguments.get("base") if method.linear else None
-        module = SeriesDataModule if rolls(method, data) else RegressionDataModule
+        module = (
+            CrossDataModule if crossed else SeriesDataModule if rolls(method, data) else RegressionDataModule
+        )
         return module(data, rest, by_group=method.by_group, linear=method.linear, **split)
     if devices.rank() % settings.devices == 0:
         data.prepare_data()
@@ -126,6 +130,8 @@ def fit_method(method: Method, data: Splits, stages: Stages) -> Fit:
     """`fit`, from objects alone."""
     if isinstance(data, SeriesDataModule):
         return fit_rolling(method, data, stages, fit_method)
+    if isinstance(data, CrossDataModule) and method.calibrate:
+        return fit_cross(method, data, stages, fit_method)
     settings = stages.settings
     if (encoder := getattr(data, "encoder", None)) is not None:
         method = with_signs(method, encoder)

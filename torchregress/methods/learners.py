@@ -210,7 +210,10 @@ def fit_trees(problem: Problem, settings: dict[str, Any], threads: int = 1) -> L
     settings = settings | {"num_threads": 1, "verbose": -1, "force_col_wise": True, "deterministic": True}
     x, weight, predictions = problem.x.numpy(), problem.weight.numpy(), torch.zeros_like(problem.y)
     (_, folds), d = problem.held_out.shape, problem.y.shape[1]
-    tables = [lightgbm.Dataset(x, y, weight=weight, params=settings).construct() for y in problem.y.T.contiguous().numpy()]
+    tables = [
+        lightgbm.Dataset(x, y, weight=weight, params=settings).construct()
+        for y in problem.y.T.contiguous().numpy()
+    ]
 
     def grow(job: tuple[int, int]) -> list[_Tree]:
         fold, target = job

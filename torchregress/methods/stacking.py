@@ -12,6 +12,7 @@ from torchregress.backbones import MLP
 from torchregress.data import Batches
 from torchregress.data.splits import Sample
 from torchregress.losses import MSELoss, Objective
+from torchregress.methods import devices
 from torchregress.methods.blending import fit_stack
 from torchregress.methods.effort import Effort, budget
 from torchregress.methods.learners import Learned, Problem, fit_kernel, fit_lasso, fit_ridge, fit_trees
@@ -80,6 +81,9 @@ def stack(model: Model, sample: Sample, stages: Stages, useful: float = math.inf
     predictions = torch.stack([each.held_out for each in learned.values()], 1)
     rows = replace(sample, rows=sample.rows | {"learned": predictions, "mean": problem.y}).validation
     model.stack = fit_stack(model, rows, {name: each.learner for name, each in learned.items()})
+    if devices.shared(stages.settings):
+        # Processors that round differently might keep different learners.
+        model.stack = devices.from_first(model.stack)
     if model.stack is None:
         return sample
     model.schema = replace(

@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from torchregress.data.batches import Epochs, ShardedLoader
 from torchregress.methods import devices
 from torchregress.methods.building import build_part
 from torchregress.methods.config import PartConfig, TrainerConfig, defaults
+from torchregress.methods.effort import Effort
 
 _REFUSED = {
     "Each stage validates on all of its rows after every epoch. See trainer.validation_fraction": (
@@ -74,7 +76,7 @@ class Stages:
     """
 
     def __init__(self, settings: TrainerConfig, seed: int = 0) -> None:
-        self.settings, self.seed, self.count = settings, seed, 0
+        self.settings, self.seed, self.count, self.part = settings, seed, 0, ""
         known = {*inspect.signature(Trainer).parameters, *defaults()["trainer"]}
         require_known(
             "option", (f"trainer.{key}" for key in settings.extra), {f"trainer.{key}" for key in known}
@@ -88,9 +90,19 @@ class Stages:
     ) -> None:
         # What follows a stage must not depend on whether it was trained or read from a checkpoint.
         with torch.random.fork_rng(devices=[]), _quiet():
-            self.run(stage, module.train(), batches, epochs, callbacks)
+            self.run(f"{self.part}{stage}", module.train(), batches, epochs, callbacks)
         module.eval()
         self.count += 1
+
+    @contextmanager
+    def within(self, part: str, effort: Effort) -> Iterator[None]:
+        """Run the stages of one of several fits, which bear its name and have an effort of their own."""
+        before = self.part, self.settings
+        self.part, self.settings = f"{part}: ", replace(self.settings, effort=effort)
+        try:
+            yield
+        finally:
+            self.part, self.settings = before
 
     @property
     def device(self) -> torch.device:

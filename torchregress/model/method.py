@@ -143,6 +143,7 @@ class Method:
         point_masses: Whether values that many rows share get a probability of their own.
         stack: Whether boosted trees, a kernel and other learners may correct the network.
         calibrate: Whether a fit holds rows out to calibrate on.
+        strategy: How: on a "split", by "cross"-conformal folds, or as the number of rows suits ("auto").
         by_group: Whether each group has its own threshold.
         covers: "weight" or "exposure", if the coverage is a proportion of that and not of the rows.
         frozen: Whether a user's own backbone keeps its weights.
@@ -170,6 +171,7 @@ class Method:
     point_masses: bool = False
     stack: bool = False
     calibrate: bool = True
+    strategy: str = "split"
     by_group: bool = False
     frozen: bool = False
     seed: int = 0
@@ -178,6 +180,8 @@ class Method:
     def __post_init__(self) -> None:
         if self.point not in (points := ("mean", "median", "mode")):
             raise unknown("point", self.point, points)
+        if self.strategy not in (strategies := ("auto", "split", "cross")):
+            raise unknown("calibration.strategy", self.strategy, strategies)
         if not isinstance(self.members, Integral) or not 1 <= self.members <= MAX_MEMBERS:
             raise InputError(f"method.members must be from 1 to {MAX_MEMBERS}, not {self.members!r}.")
         if not issubclass(self.calibrator.kind, Calibrator):

@@ -1,6 +1,7 @@
 """The whole model: a predictor, and the calibrators that turn its predictions into regions."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,6 +16,7 @@ from torchregress._utils import sampling
 from torchregress._utils.batches import Batch, chunks, size, take
 from torchregress._utils.errors import InputError, check_coverage
 from torchregress.calibration import CTI, Calibrator, JointBox
+from torchregress.calibration.base import UnboundedWarning
 from torchregress.distributions import GaussianMixture, Law
 from torchregress.distributions.mixed import Dequantised, WithPointMasses
 from torchregress.model.checks import check_calibration_rows, check_targets, coverage_weights, require_groups
@@ -80,6 +82,11 @@ class Model(Predictor):
         return self.box_calibrator.calibrated
 
     @property
+    def n_folds(self) -> int:
+        """How many folds calibrated it by CV+, or 0 if rows that it never saw did."""
+        return 0
+
+    @property
     def has_intervals(self) -> bool:
         """Whether it is calibrated, or predicts a distribution or quantiles around its coverage."""
         if self.calibrated or self.loss.predicts == "distribution":
@@ -133,6 +140,11 @@ class Model(Predictor):
             raise
         self.limits.admit(batch["y"])
 
+    def score_fold(self, rows: Any) -> None:
+        """Keep the scores of one of a `CrossModel`'s folds, which may be too few to calibrate alone."""
+        with warnings.catch_warnings(action="ignore", category=UnboundedWarning):
+            self._calibrate(self.batch(rows), self.method.coverage, {})
+
     def reset(self) -> None:
         """Forget all that was fitted to the present weights, so that training can go on."""
         self.backbone.unbound()
@@ -185,19 +197,21 @@ class Model(Predictor):
         return torch.cat([self.window.context(cast(GaussianMixture, each)) for each in mixtures])
 
     def _region(self, calibrator: Calibrator, batch: Batch, shift_weights: Any) -> Region:
+        region = self._conformal_set(calibrator, batch, shift_weights)
+        if "entry" in batch and isinstance(region, Box):
+            # The scores ignore the entry, so that the guarantee holds whether or not a row brings one.
+            entry = batch["entry"][:, None].to(region.lower)
+            return Box(region.lower.maximum(entry), region.upper.maximum(entry), region.discrete)
+        return region
+
+    def _conformal_set(self, calibrator: Calibrator, batch: Batch, shift_weights: Any) -> Region:
         scored = self._scored(calibrator, self.inputs(batch))
         region = calibrator.predict_region(
             scored, weights=self._new_weights(batch, shift_weights), **self._facts(batch)
         )
         if self.masses is not None:
             return Collapsed(region, self.masses, size(batch))
-        if self._in_training_units(calibrator):
-            return cast(Union, region).in_units(self.scaler)
-        if "entry" in batch and isinstance(region, Box):
-            # The scores ignore the entry, so that the guarantee holds whether or not a row brings one.
-            entry = batch["entry"][:, None].to(region.lower)
-            return Box(region.lower.maximum(entry), region.upper.maximum(entry), region.discrete)
-        return region
+        return cast(Union, region).in_units(self.scaler) if self._in_training_units(calibrator) else region
 
     def _correct_law(self, batch: Batch) -> Batch:
         """Recalibrate, once, on half of the rows. The others are returned, still fit for a guarantee."""

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torchregress._utils.configs import imports
 from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
+from torchregress.model.cross import MAX_FOLDS, CrossModel
 from torchregress.model.embedding import Embedding, input_facts
 from torchregress.model.forecast import ForecastModel
 from torchregress.model.method import Method, is_plain
@@ -84,8 +85,17 @@ def rebuild(
     model = TableModel.of(
         model, table["encoder"] and Encoder.from_state(table["encoder"]), table["fingerprints"]
     )
+    if folds := description.get("folds"):
+        if len(folds) > MAX_FOLDS or any("folds" in fold for fold in folds):
+            raise ValueError("A model has a few folds, and they have none.")
+        parts = [rebuild(fold, _within(state, f"folds.{k}."), **own) for k, fold in enumerate(folds)]
+        return CrossModel.around(model, cast(list[TableModel], parts))
     forecast = description.get("forecast")
     return model if forecast is None else ForecastModel.from_description(model, forecast)
+
+
+def _within(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name: value for name, value in state.items() if name.startswith(prefix)}
 
 
 def saved_options(options: Mapping[str, Any]) -> dict[str, Any]:

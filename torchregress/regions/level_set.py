@@ -14,7 +14,7 @@ from torchregress._utils.numerics import bisect
 from torchregress.distributions.law import Law
 from torchregress.regions.base import Region, as_points
 from torchregress.regions.box import Intervals
-from torchregress.regions.monte_carlo import WeightedPoints, point_count
+from torchregress.regions.monte_carlo import Test, WeightedPoints, point_count
 
 
 class LevelSet(Region):
@@ -87,6 +87,10 @@ class LevelSet(Region):
         centre, lower, upper = (part.masked_fill(rest, math.nan) for part in (centre, *corners))
         return centre, lower, upper
 
+    def test(self, part: Law, rows: slice) -> Test:
+        """What tells the members of some rows' sets, given those rows' distribution."""
+        return lambda y, log_p: log_p >= self.level[rows]
+
     def _dense(self, y: Tensor) -> list[Tensor]:
         count, found = y.shape[:-2].numel(), []
         lazy = count == 1 and self._refine and self.law.sliceable and "level" not in vars(self)
@@ -107,14 +111,14 @@ class LevelSet(Region):
     @cached_property
     @torch.no_grad()
     def _intervals(self) -> Intervals:
-        found = [scan(part, self.level[rows]) for rows, part in self.law.blocks(SCANNED)]
+        found = [scan(part, self.test(part, rows)) for rows, part in self.law.blocks(SCANNED)]
         lower, upper = (_join(ends)[..., 0] for ends in zip(*found, strict=True))
         return Intervals(lower, upper, self.law.discrete)
 
     @torch.no_grad()
     def _each(self, work: Callable[[WeightedPoints], Any], cost: int = 0) -> list:
         return [
-            work(WeightedPoints(part, self.level[rows]))
+            work(WeightedPoints(part, self.level[rows], self.test(part, rows)))
             for rows, part in self.law.blocks(max(point_count(self.law), cost))
         ]
 
@@ -140,10 +144,10 @@ SCANNED = 2 * POINTS + 2 * STRIDES
 """About how many densities a row's scan takes at once."""
 
 
-def scan(law: Law, level: Tensor) -> tuple[Tensor, Tensor]:
-    """The lower and the upper ends of {y : log p(y) ≥ level}, each (n, pieces, 1) and padded with NaN."""
+def scan(law: Law, test: Test) -> tuple[Tensor, Tensor]:
+    """The lower and the upper ends of the set that passes a test, each (n, pieces, 1) and padded with NaN."""
     grid = _grid(law)
-    inside = law.log_prob(grid) >= level
+    inside = test(grid, law.log_prob(grid))
     # The ends of the grid are those of the support, or so far out that they can stand for them.
     outside = torch.zeros_like(inside[:1])
     before, after = torch.cat([outside, inside[:-1]]), torch.cat([inside[1:], outside])
@@ -153,7 +157,7 @@ def scan(law: Law, level: Tensor) -> tuple[Tensor, Tensor]:
     starts, ends = (mark.int().argsort(dim=0, descending=True, stable=True)[:most] for mark in (first, last))
     inner = torch.cat([starts, ends])
     outer = torch.cat([starts - 1, ends + 1]).clamp(0, len(grid) - 1)
-    edges = _boundary(law, level, grid.gather(0, inner[..., None]), grid.gather(0, outer[..., None]))
+    edges = _boundary(law, test, grid.gather(0, inner[..., None]), grid.gather(0, outer[..., None]))
     low, high = law.ends(grid)
     lower = edges[:most].where(starts[..., None] > 0, low)
     upper = edges[most:].where(ends[..., None] < len(grid) - 1, high)
@@ -174,12 +178,12 @@ def _grid(law: Law) -> Tensor:
     return (grid.round() if law.discrete else grid).clamp(low, high).sort(0).values
 
 
-def _boundary(law: Law, level: Tensor, inner: Tensor, outer: Tensor) -> Tensor:
+def _boundary(law: Law, test: Test, inner: Tensor, outer: Tensor) -> Tensor:
     """The last point inside the set, on the way from `inner` to `outer`."""
     width = (outer - inner).abs().minimum(inner.abs().amax(0) + inner.amax(0) - inner.amin(0))
     tolerance = 0.0 if law.discrete else 1e-6 * width
 
     def holds(y: Tensor) -> Tensor:
-        return (law.log_prob(y) >= level)[..., None]
+        return test(y, law.log_prob(y))[..., None]
 
     return bisect(holds, inner, outer, 64, tolerance=tolerance, whole=law.discrete)[0]

@@ -1,6 +1,7 @@
 """Measuring a level set of several targets, from weighted points that fill it."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -12,6 +13,9 @@ from torchregress._utils.linalg import invert, total
 from torchregress.distributions.law import Law, covariance
 from torchregress.distributions.mixture import mixture_log_prob, shells
 
+Test = Callable[[Tensor, Tensor], Tensor]
+"""From points (..., n, d) and their log-densities (..., n) to whether each lies in its row's set."""
+
 
 def point_count(law: Law) -> int:
     """How many points measure a set. Their weights grow more uneven with the dimension."""
@@ -22,21 +26,25 @@ def point_count(law: Law) -> int:
 
 
 class WeightedPoints:
-    """Fixed points, (count, n, d), and the volume of {y : log p(y) ≥ level} that each stands for.
+    """Fixed points, (count, n, d), and the volume of a set that each stands for.
 
     Half come from the distribution. The others come from a Gaussian as wide as the set, which reaches it
     where a low level takes it far beyond the distribution's mass. Whole numbers use the first half alone.
+
+    Args:
+        level: About the log-density at the set's boundary, (n,).
+        test: What tells the set's members.
     """
 
-    def __init__(self, law: Law, level: Tensor) -> None:
-        self.law, self.level, self.d = law, level, law.event_shape[0]
+    def __init__(self, law: Law, level: Tensor, test: Test) -> None:
+        self.law, self.level, self.test, self.d = law, level, test, law.event_shape[0]
         points = law.points(point_count(law) // (1 if law.discrete else 2))
         self.rows = torch.arange(points.shape[1], device=points.device)
         log_p = proposal = law.log_prob(points)
         if not law.discrete:
             points, log_p, proposal = self._widen(points, log_p)
         self.points, self.log_p = points, log_p
-        self.inside = (log_p >= level) & (log_p > -math.inf)
+        self.inside = test(points, log_p) & (log_p > -math.inf)
         self.log_volumes = (-proposal - math.log(len(points))).where(self.inside, -math.inf)
         if not law.discrete and any(end.isfinite().any() for end in law.ends(points)):
             # Point masses at the ends of the support have probability but no volume.
@@ -56,7 +64,7 @@ class WeightedPoints:
         return self.log_volumes.logsumexp(0)
 
     def holds(self, y: Tensor) -> Tensor:
-        return self.law.log_prob(y) >= self.level
+        return self.test(y, self.law.log_prob(y))
 
     def spread(self, count: int) -> Tensor:
         """Points that are about evenly spread over the set, (count, n, d)."""

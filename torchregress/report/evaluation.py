@@ -113,8 +113,7 @@ class _Sample:
         encoder = model.encoder if isinstance(model, TableModel) else None
         if isinstance(test, Rows):
             test = test[order]
-            encoded = as_batch(test, encoder)
-            counted = model.embed(encoded)
+            counted = model.batch(test)
         else:
             counted = take(test, torch.from_numpy(order))
         counted = {name: each.cpu() if isinstance(each, Tensor) else each for name, each in counted.items()}
@@ -122,7 +121,7 @@ class _Sample:
         model = model if model.device.type == "cpu" else copy.deepcopy(model).cpu()
         examined, is_table = take(counted, first), isinstance(test, Rows) and encoder is not None
         if isinstance(test, Rows) and encoder is not None:
-            x, names = _columns(encoder, test[first], encoded["x"][first])
+            x, names = _columns(encoder, test[first], as_batch(test[first], encoder)["x"])
             moved = _moving_columns(model, encoder, test[:DISTANT_ROWS])
         else:
             x, names = _features(model, examined["x"])
@@ -146,6 +145,7 @@ def _evidence(sample: _Sample) -> Evidence:
         features=sample.names,
         targets=model.targets,
         groups=[str(label) for label in rows["group"]] if "group" in rows else None,
+        n_folds=model.n_folds,
         by_group=model.calibrated and model.method.by_group,
         shifted=bool(len(model.box_calibrator.weights)) and not model.method.covers,
         method=model.method.name,

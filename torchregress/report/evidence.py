@@ -36,6 +36,7 @@ class Evidence:
         upper: The upper ends of censored rows, (n, d), equal to `y` where the target was seen.
         groups: A label for each row.
         by_group: Whether each group was calibrated on its own.
+        n_folds: How many folds those rows were in, under CV+, or else 0.
         shifted: Whether calibration was weighted for covariate shift. `n_calibration` is then what the
             rows are worth, their effective number.
         examples: Gives the regions of the first so many rows alone, to draw.
@@ -67,6 +68,7 @@ class Evidence:
     upper: Tensor | None = None
     groups: Sequence[str] | None = None
     by_group: bool = False
+    n_folds: int = 0
     shifted: bool = False
     examples: Callable[[int], Region] | None = None
     distant: Callable[[], dict[float, Tensor]] | None = None

@@ -30,6 +30,7 @@ from torchregress.tables.columns import (
     names_a_code,
     refuse,
 )
+from torchregress.tables.effects import Effects
 from torchregress.tables.numeric import (
     ENVELOPE_COLUMNS,
     SAMPLE_ROWS,
@@ -65,6 +66,7 @@ class Encoder:
         clocks: The time zone of each column of dates.
         durations: The numbers that are durations, in seconds.
         time: The column that orders the rows. It has more cycles, and its trend stops where training ended.
+        effects: Those of the columns with many labels, which come last. See `with_effects`.
 
     Examples:
         >>> table = pd.DataFrame({"area": [50, None, 90, 70], "town": ["Oslo", "oslo ", "Bern", "Bern"]})
@@ -86,6 +88,7 @@ class Encoder:
     clocks: dict[str, TimeZone] = field(default_factory=dict)
     durations: list[str] = field(default_factory=list)
     time: str | None = None
+    effects: dict[str, Effects] = field(default_factory=dict)
 
     @classmethod
     def fit(
@@ -216,6 +219,8 @@ class Encoder:
             names += [f"{name} {wave}({cycle})" for cycle in cycles for wave in ("sin", "cos")]
         for name, categories in self.categories.items():
             names += categories.names(name)
+        for name, effects in self.effects.items():
+            names += effects.names(name)
         return names or ["(zero)"]
 
     @property
@@ -267,6 +272,9 @@ class Encoder:
                 angle = 2 * np.pi * (local[name] / CYCLES[cycle] % 1)
                 blocks.append(np.nan_to_num(np.column_stack([np.sin(angle), np.cos(angle)])))
         blocks += [categories.transform(features[name]) for name, categories in self.categories.items()]
+        blocks += [
+            each.transform(features[name], self.categories[name].apart) for name, each in self.effects.items()
+        ]
         return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
 
     def times(self, features: pd.DataFrame) -> np.ndarray:
@@ -356,6 +364,9 @@ class Encoder:
         categories = {name: Categories(**value) for name, value in state["categories"].items()}
         envelope = Envelope(**state["envelope"]) if state.get("envelope") else None
         clocks = {name: TimeZone(**value) for name, value in state["clocks"].items()}
+        state = state | {
+            "effects": {name: Effects(**value) for name, value in state.get("effects", {}).items()}
+        }
         return replace(cls(**state), scaler=scaler, categories=categories, envelope=envelope, clocks=clocks)
 
 

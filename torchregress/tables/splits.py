@@ -17,6 +17,9 @@ from torchregress.tables.columns import is_numeric, kind_of, listing
 from torchregress.tables.rows import Rows
 
 CALIBRATION_FRACTION = Fraction(15, 100)
+STEADINESS = 2.7
+"""The variance of the coverage falls as 1 / m in m rows, whose loss to training costs m / n: so m ∝ √n."""
+
 MAX_HELD_OUT = 5000
 MIN_TRAIN = 3
 MIN_TIMES = 20
@@ -62,14 +65,18 @@ def split_rows(
     validation_fraction: float,
     folds: int,
     calibrate: bool = True,
+    divided: bool = False,
     seed: int | None,
 ) -> Split:
     """Split at random, or by the rows' group, time or own split. Copies of a row stay with it.
 
-    Calibration gets 15% of the rows that are not for testing, up to 5000, or as many as the coverage needs,
-    up to half. Each of up to `folds` validation sets has `validation_fraction` of the training rows, up to
-    5000. With a time, later rows are held out, of all groups alike. If none calibrate, the validation sets
-    are stretches from all over the period, so that the latest rows train.
+    Calibration gets 15% of the n rows that are not for testing, or as many as the coverage needs, up to half.
+    It gets at most 5000, and unless those are `divided` among groups, or dependent, at most 8.1 √n at
+    coverage 0.9, or more at a higher one.
+
+    Each of up to `folds` validation sets has `validation_fraction` of the training rows, up to 5000. With a
+    time, later rows are held out, of all groups alike. If none calibrate, the validation sets are stretches
+    from all over the period, so that the latest rows train.
 
     Examples:
         >>> rows = Rows.from_arrays(np.zeros((250, 1)), np.zeros(250))
@@ -100,9 +107,13 @@ def split_rows(
     elif not len(calibration):
         if len(pool) < needed + max(needed, MIN_TRAIN):
             raise _too_few(len(rows), len(pool), needed, coverage, test_fraction if rows.split is None else 0)
-        count = min(
-            math.ceil(CALIBRATION_FRACTION * (len(pool) + len(validation))), MAX_HELD_OUT, len(pool) // 2
+        n = len(pool) + len(validation)
+        enough = (
+            n
+            if divided or rows.time is not None or rows.group is not None
+            else math.ceil(STEADINESS * (n * max(needed, 9)) ** 0.5)
         )
+        count = min(math.ceil(CALIBRATION_FRACTION * n), enough, MAX_HELD_OUT, len(pool) // 2)
         pool, calibration = _carve(pool, units, max(count, needed), needed)
     if len(calibration) < needed or len(pool) < (MIN_TRAIN if calibrate else 2):
         raise InputError(
@@ -154,6 +165,12 @@ def _stretches(units: np.ndarray, fraction: float, seed: int | None) -> np.ndarr
     earlier = np.searchsorted(np.sort(units), units)
     stretches = np.random.default_rng(seed).permutation(len(units))[earlier // length]
     return np.where(earlier >= min((1 - _LATEST) * len(units), earlier.max()), -1, stretches)
+
+
+def names_held_out_rows(rows: Rows) -> bool:
+    """Whether a split column gives some rows to calibration or to validation."""
+    own = _own_parts(rows)
+    return bool(len(own["calibration"]) or len(own["validation"]))
 
 
 def _count_of(n: int, fraction: float) -> int:
