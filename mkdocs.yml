@@ -14,6 +14,7 @@ nav:
   - constraints.md
   - calibration.md
   - diagnostics.md
+  - explaining.md
   - own_parts.md
   - callbacks.md
   - inference.md

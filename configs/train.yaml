@@ -43,6 +43,7 @@ trainer:
   validation_fraction: null  # of each fold: by default from 0.2 on a small table to 0.1
   folds: null  # by default one for each member: they validate on different rows, so that all rows train
   test_fraction: 0.2
+  cv: null  # a number of folds: the run is first cross-validated, for figures with standard errors
   progress: true
   logger: csv  # or null, or {_target_: a Lightning logger, and its arguments}
   checkpoint_seconds: 2

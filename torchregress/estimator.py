@@ -50,6 +50,7 @@ _FILES = "It writes no files and runs one fit: see save and report, or use torch
 _RUN_ONLY = dict.fromkeys(("output_dir", "resume", "suite", "objective"), _FILES) | {
     "dataset": "It takes its data, and each column's role, as arguments of fit.",
     "trainer.logger": _FILES,
+    "trainer.cv": "Use scikit-learn's cross_validate, or torchregress train.",
     "trainer.checkpoint_seconds": _FILES,
     "trainer.rows_in_memory": "Only torchregress train reads files in batches.",
 }
@@ -450,6 +451,28 @@ class Regressor(RegressorMixin, BaseEstimator):
         _refuse_folder(path)
         rows = self._labelled(X, y, **roles)
         return report_model(path, self.model_, rows, notes=rows.notes)[0]
+
+    def feature_importances(self, X: Any, y: Any, **roles: Any) -> pd.DataFrame:
+        """What shuffling each column costs on rows that training never saw, with the roles of `fit`.
+
+        "location" is the fall in R², and "spread" the log-likelihood, in nats, that the predicted spread
+        loses. There is a row for each column of X.
+        """
+        from torchregress.report.importances import feature_importances
+
+        rows = self._labelled(X, y, **roles)
+        return feature_importances(self.model_, rows)
+
+    def partial_effect(self, X: Any, feature: str, **roles: Any) -> pd.DataFrame:
+        """The rows' mean "prediction", "lower" and "upper" end, when all are given one value of a feature.
+
+        The index holds those values: a number's quantiles, or the commonest labels. With several targets the
+        columns are (target, kind). The roles are those of `predict`.
+        """
+        from torchregress.report.importances import partial_effects
+
+        rows = self._inputs(X, **roles)
+        return next(partial_effects(self.model_, rows, [feature]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the one file that `load` and `torchregress predict` need, whole or not at all."""

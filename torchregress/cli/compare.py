@@ -24,6 +24,7 @@ Row = dict[str, Any]
 
 _FIGURES = ("coverage", "log_volume", "box_coverage", "box_width", "rmse", "nll", "crps", "fit_seconds")
 _CENSORED = ("coverage_at_least", "coverage_at_most")
+_VALIDATED = ("cv_coverage", "cv_rmse", "cv_nll")
 _SIGNATURE = "Written by torchregress compare, which may replace it."
 _SIGNATURES = {
     ".html": f"<!-- {_SIGNATURE} -->\n",
@@ -186,7 +187,11 @@ def _is_comparison(path: Path) -> bool:
 def _results(folder: Path, spec: Spec) -> tuple[list[Fit], list[str]]:
     """Each fit in a folder, and the names of the figures to show."""
     if not spec.get("suite"):
-        return [Fit(_settings(spec), spec["seed"], read_json(folder / METRICS))], [*_FIGURES, *_CENSORED]
+        return [Fit(_settings(spec), spec["seed"], read_json(folder / METRICS))], [
+            *_FIGURES,
+            *_CENSORED,
+            *_VALIDATED,
+        ]
     rows, shared, record = read_json(folder / RESULTS), _settings(spec, suite=True), spec["provenance"]
     # Earlier releases recorded no keys, which were the columns of text.
     keys = record.get("keys") or [key for key, value in rows[0].items() if isinstance(value, str)]

@@ -24,7 +24,7 @@ from torchregress.methods.config import Spec
 CONFIG, CHECKPOINT, ERROR, LOGS = "config.yaml", "checkpoint.pt", "error.txt", "logs.csv"
 MODEL, PREDICTIONS, COEFFICIENTS = "model.pt", "predictions.csv", "coefficients.csv"
 METRICS, RESULTS, REPORT = "metrics.json", "results.json", "report.html"
-LOCK = ".torchregress.lock"
+FOLDS, LOCK = "folds.json", ".torchregress.lock"
 
 
 class NameTaken(InputError):
@@ -103,7 +103,16 @@ def outputs(spec: Spec) -> list[str]:
     if spec.get("suite"):
         return [RESULTS, REPORT]
     logs = [] if spec["trainer"]["logger"] is None else [LOGS]
-    return [CHECKPOINT, MODEL, COEFFICIENTS, PREDICTIONS, REPORT, METRICS, *logs]
+    return [
+        CHECKPOINT,
+        MODEL,
+        COEFFICIENTS,
+        PREDICTIONS,
+        REPORT,
+        METRICS,
+        *logs,
+        *([FOLDS] if spec["trainer"].get("cv") else []),
+    ]
 
 
 def fresh_name() -> str:

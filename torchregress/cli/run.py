@@ -21,7 +21,7 @@ from torchregress._utils.batches import Batch, chunks, size, take
 from torchregress._utils.configs import imports
 from torchregress._utils.errors import InputError
 from torchregress._utils.loaders import shard
-from torchregress.cli import folders
+from torchregress.cli import cross_validation, folders
 from torchregress.cli.checkpoints import Log, SavedStages, logging_to
 from torchregress.cli.folders import RunFolder, write_json
 from torchregress.cli.inputs import ROWS_AT_ONCE
@@ -54,7 +54,7 @@ _SCORES = {
     "concordance": "concordance",
 }
 _COLUMNS_SHOWN = 40
-_OF_THE_RUN = ("accelerator", "devices", "progress", "logger", "checkpoint_seconds", "rows_in_memory")
+_OF_THE_RUN = ("accelerator", "devices", "progress", "logger", "checkpoint_seconds", "rows_in_memory", "cv")
 """The settings of `trainer` that are not handed on to a loaded model's estimator."""
 
 
@@ -65,6 +65,7 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
         brief: Whether to print nothing, as in a sweep.
     """
     with logging_to(folder, spec) as log:
+        validated = cross_validation.cross_validate(config, folder, brief)
         with leading(config.trainer, follow):
             devices.from_first((config, folder.path))
             with _seeded(config):
@@ -78,13 +79,15 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
         command = ["torchregress", "train", *record.get("flags", ()), *record["overrides"]]
         metrics: dict[str, Any] = {"n_test": 0}
         findings = None
+        if line := cross_validation.describe(validated):
+            fitted.notes.append(f"Cross-validation gives {line}.")
         if test is not None:
             with folder.writing(folders.PREDICTIONS) as draft:
                 write_batches(draft, predictions)
             with _seeded(config), folder.writing(folders.REPORT) as draft:
                 tested = fitted.tested or fitted.model
                 metrics, findings = report_model(draft, tested, test, command, fitted.notes)
-        metrics = fitted.facts | metrics | {"n_train": fitted.data.n_training}
+        metrics = fitted.facts | metrics | validated | {"n_train": fitted.data.n_training}
         log.send(metrics)
         log.save(last=True)
     # Written last, so that it marks a finished run.
@@ -274,6 +277,7 @@ def summary(
         ("", _single_values(metrics)),
         ("Updated", _coverage(metrics, "updated_coverage", "within them, if given each outcome in turn")),
         ("Scores", ", ".join(scores)),
+        ("Folds", cross_validation.describe(metrics)),
         ("Total", _total(metrics)),
     ]
     made = [finding for finding in (findings or {}).values() if finding.verdict is not Verdict.SKIPPED]

@@ -229,6 +229,6 @@ def _ignored_by_suites(spec: Spec, given: Collection[str]) -> Iterator[str]:
             yield key
     for key, value in spec["trainer"].items():
         # A suite's fits are neither logged nor checkpointed.
-        changed = key in ("checkpoint_seconds", "rows_in_memory") and value != default["trainer"][key]
+        changed = key in ("checkpoint_seconds", "rows_in_memory", "cv") and value != default["trainer"][key]
         if changed or names_class(value):
             yield f"trainer.{key}"

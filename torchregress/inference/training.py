@@ -47,6 +47,7 @@ _GENERAL = ("seed", "trainer", "config_dir")
 _UNUSED = (
     "method.region",
     "trainer.test_fraction",
+    "trainer.cv",
     "trainer.logger",
     "trainer.checkpoint_seconds",
     "trainer.rows_in_memory",

@@ -18,6 +18,7 @@ from torchregress.losses.noise import (
     noise,
     require_errors,
     shrunk,
+    symmetric_root,
 )
 from torchregress.losses.objective import Network
 from torchregress.losses.point import MSELoss, PointObjective
@@ -128,8 +129,7 @@ class SIMEX:
     def fit(self, X: Tensor, y: Tensor) -> Self:
         """Train the models on inputs (n, p)."""
         X = as_columns(torch.as_tensor(X) * 1.0)
-        spectrum, basis = torch.linalg.eigh(dense(noise(self.sigma_u, X)))
-        root = basis.mT * spectrum.clamp(min=0).sqrt()[..., None]
+        root = symmetric_root(dense(noise(self.sigma_u, X)))
 
         def train(level: float) -> Any:
             noisy = X + level**0.5 * (torch.randn_like(X)[:, None] @ root)[:, 0]

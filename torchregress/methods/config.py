@@ -65,6 +65,7 @@ class TrainerConfig:
     validation_fraction: float | None
     folds: int | None
     test_fraction: float
+    cv: int | None
     progress: bool
     logger: Any
     checkpoint_seconds: float
@@ -76,6 +77,7 @@ class TrainerConfig:
         _require_flag("trainer.progress", self.progress)
         for key in ("folds", "threads", "batch_size"):
             _require(f"trainer.{key}", getattr(self, key), Integral, 1, optional=True)
+        _require("trainer.cv", self.cv, Integral, 2, 101, optional=True)
         _require("trainer.max_epochs", self.max_epochs, Integral, 0, optional=True)
         for key in ("validation_fraction", "test_fraction"):
             _require(f"trainer.{key}", getattr(self, key), Real, 0, 1, optional=key == "validation_fraction")

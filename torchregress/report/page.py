@@ -15,6 +15,7 @@ from torchregress.report.backtest import Backtest
 from torchregress.report.checks import CHECKS, checklist
 from torchregress.report.evaluation import assess
 from torchregress.report.evidence import Evidence
+from torchregress.report.explanation import explanation
 from torchregress.report.figures import embed
 from torchregress.report.findings import Finding, Verdict, first_remedy, number, suggestion
 from torchregress.report.plots import (
@@ -71,6 +72,7 @@ def report_model(
     if backtest := Backtest.of(model, test):
         evidence.sections, evidence.updatable = [backtest.section(), *evidence.sections], True
         metrics |= backtest.figures()
+    evidence.sections = [*evidence.sections, *explanation(model, test)]
     findings = write_report(path, evidence, metrics, command, notes)
     problems = [key for key, finding in findings.items() if finding.verdict is Verdict.FAIL]
     return metrics | {"problems": ",".join(problems)}, findings

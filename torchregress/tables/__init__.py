@@ -6,7 +6,7 @@
 # ruff: noqa: F401
 
 from torchregress.tables.base_levels import linear_encoder
-from torchregress.tables.columns import Header, as_numbers, is_empty, kind_of
+from torchregress.tables.columns import Header, as_labels, as_numbers, is_empty, kind_of
 from torchregress.tables.encoder import Encoder, require_distinct_groups
 from torchregress.tables.files import (
     column_names,
@@ -16,7 +16,7 @@ from torchregress.tables.files import (
     sheet_notes,
     write_batches,
 )
-from torchregress.tables.folds import blocks
+from torchregress.tables.folds import blocks, folds
 from torchregress.tables.layout import SETTINGS, Layout
 from torchregress.tables.missing import declared_codes
 from torchregress.tables.numeric import ENVELOPE_COLUMNS, SAMPLE_ROWS, Envelope, Scaler
