@@ -80,6 +80,15 @@ def test_without_drift_little_is_lost_and_one_wild_value_is_forgotten():
     assert np.mean((upper - lower)[230:]) < 1.1 * 2 * 1.645
 
 
+def test_around_a_point_the_intervals_follow_skewed_errors():
+    errors, calibrator = np.exp(0.8 * noise(900)), OnlineConformal()
+    _, lower, upper = followed(started(calibrator, errors[:300]), errors[300:], batch=5)
+    ends = [np.median(lower), np.median(upper)]
+    assert np.mean(ends) == pytest.approx(stats.lognorm(0.8).ppf([0.05, 0.95]).mean(), abs=0.4)
+    assert ends[0] > -0.2
+    assert calibrator.predict_point(ZERO).item() < np.mean(ends)
+
+
 def test_batches_cover_as_they_are_issued():
     y = signal.lfilter([1], [1, -0.9], noise(24 * 200))
     assert followed(started(), y, batch=24)[0].mean() == pytest.approx(0.9, abs=0.015)

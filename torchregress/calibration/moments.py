@@ -31,6 +31,9 @@ _MEMORY = 0.99
 _OUTLIER = 8
 """Residuals are winsorised at this many sizes from the bias, so that one wild value is soon forgotten."""
 
+_FEWEST_MISSES, _CHANCE = 4, 0.2
+"""One and a half standard errors of a normal interval's middle, over its width, if one error lies outside."""
+
 _PRIOR = 0.15
 """The handicap of each candidate, in log-likelihood, against the one before it."""
 
@@ -87,6 +90,27 @@ class Moments:
         sizes = np.maximum(_averaged(self.sizes, distances, SIZE_RATES), LEAST_SIZE)
         bias, size = _pooled(_FORECASTS @ biases, bias_losses), _pooled(sizes, size_losses)
         return type(self)(biases, sizes, bias_losses, size_losses, bias, size)
+
+
+def asymmetry(errors: np.ndarray, alpha: float) -> np.ndarray:
+    """The middle of the equal-tailed interval of errors, (n, d), shrunk to zero within chance of it: (d,).
+
+    It is the lesser of those of the earlier and the later half, since one shift would skew only one of them.
+
+    Examples:
+        >>> errors = np.random.default_rng(0).normal(size=(500, 1))
+        >>> asymmetry(errors, 0.1).item() == 0, asymmetry(np.exp(errors), 0.1).item() > 2
+        (True, True)
+    """
+    if len(errors) * alpha < _FEWEST_MISSES:
+        return np.zeros(errors.shape[1])
+    middles = []
+    for half in np.array_split(errors, 2):
+        tail = int(len(half) * alpha / 2)
+        low, high = np.partition(half, [tail, -1 - tail], axis=0)[[tail, -1 - tail]]
+        middle, chance = (low + high) / 2, _CHANCE * (high - low) / np.sqrt(len(half) * alpha)
+        middles.append(middle - middle * chance**2 / np.maximum(middle**2, chance**2).clip(1e-300))
+    return np.median([*middles, 0 * middles[0]], axis=0)
 
 
 def _averaged(averages: np.ndarray, values: np.ndarray, rates: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from torchregress.calibration.base import Calibrator
 from torchregress.calibration.boxes import JointBox, SplitConformal
 from torchregress.calibration.levels import ACIRule, PIDRule, Rule
 from torchregress.calibration.tracker import Scorer, Tracker
+from torchregress.predictions import Point
 from torchregress.regions.adjusted import Adjustment
 from torchregress.regions.base import Region
 from torchregress.regions.wrappers import on_device
@@ -29,7 +30,8 @@ class OnlineConformal(Calibrator):
     """Regions that follow the bias and the size of recent errors, at a level that is steered by the misses.
 
     Each region of `score` is stretched about the prediction's centre by the running size of the residuals,
-    and moved by their running bias. Its threshold is the 1 - αₜ quantile of the latest scores, where
+    and moved by their running bias. Around a point, which has no shape, it also follows their skew.
+    Its threshold is the 1 - αₜ quantile of the latest scores, where
     αₜ₊₁ = αₜ + (α / 10) (α - missedₜ). Below α / 5 the threshold goes on growing by u (2ᵏ - 1), for
     k = (α / 5 - αₜ) / α and the interquartile range u of the history's scores, so it is always finite.
 
@@ -174,7 +176,7 @@ class OnlineConformal(Calibrator):
         self._require_history()
         self._require_groups(groups)
         read, x = self._read(y_pred, x)
-        moved = self._corrected(read, groups, x)
+        moved = self._corrected(read, groups, x, skewed=False)
         centre = moved.centre.clamp(moved.low, moved.high)
         return centre[:, 0] if inputs.is_flat(y_pred) else centre
 
@@ -186,7 +188,8 @@ class OnlineConformal(Calibrator):
         # A point mass between the ends of the support would be moved off its value.
         movable = self.corrects and not getattr(y_pred, "has_point_masses", False)
         each = torch.full(residuals.shape[1:], movable)
-        scores = self.tracker.start(self.rule, residuals, score, groups, each, replay=True)[:, 0]
+        points = "tensor" in self.accepts and isinstance(self._read(y_pred, x)[0], Tensor | Point)
+        scores = self.tracker.start(self.rule, residuals, score, groups, each, points, replay=True)[:, 0]
         self.scores, self._sizes, self._aim = scores.to(self.scores), [len(scores)], self.aim
 
     def _observed(
@@ -213,9 +216,9 @@ class OnlineConformal(Calibrator):
             groups = np.array(labels)[index[keep.cpu()].numpy()]
         return residuals, score, groups
 
-    def _corrected(self, y_pred: Any, groups: Any, x: Tensor | None) -> Adjustment:
+    def _corrected(self, y_pred: Any, groups: Any, x: Tensor | None, skewed: bool = True) -> Adjustment:
         unmoved = self._unmoved(y_pred, x)
-        return unmoved.corrected(*self.tracker.corrections(groups, unmoved.centre))
+        return unmoved.corrected(*self.tracker.corrections(groups, unmoved.centre, skewed=skewed))
 
     def _unmoved(self, y_pred: Any, x: Tensor | None) -> Adjustment:
         if not isinstance(y_pred, Tensor) or "tensor" in self.accepts:

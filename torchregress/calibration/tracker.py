@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -16,7 +16,7 @@ from torchregress._utils.errors import InputError
 from torchregress.calibration import inputs
 from torchregress.calibration.alarm import Alarm
 from torchregress.calibration.levels import Level, Rule, thinned
-from torchregress.calibration.moments import Moments
+from torchregress.calibration.moments import Moments, asymmetry
 
 Scorer = Callable[[Tensor, Tensor], Tensor]
 """From each row's bias and stretch, (n, d), to its scores under one or more calibrators, (n, m)."""
@@ -40,6 +40,7 @@ class Issued:
     """What a series' regions were made from before some update."""
 
     moments: Moments
+    skew: np.ndarray
     thresholds: list[float]
 
 
@@ -48,11 +49,15 @@ class Series:
     """The state of one group.
 
     Attributes:
+        errors: The latest residuals less their bias, over their size, if regions follow their skew.
+        skew: How many sizes a region's middle lies above the bias, (d,).
         levels: One for each calibrator.
         past: What was issued before the latest updates, oldest first, as far back as the delay asks.
     """
 
     moments: Moments
+    errors: np.ndarray
+    skew: np.ndarray
     levels: list[Level]
     past: list[Issued]
 
@@ -69,6 +74,7 @@ class Tracker(nn.Module):
     Attributes:
         unit: The history's mean absolute residual, (d,).
         movable: Whether each target's bias and size are followed, (d,).
+        symmetric: Whether the predictions are points, whose regions have no skew of their own.
         histories: For each calibrator, quantiles of the history's scores.
         alarm: It watches the residuals of all groups, before any correction.
     """
@@ -76,6 +82,7 @@ class Tracker(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.unit, self.movable = np.zeros(0), np.zeros(0)
+        self.symmetric = False
         self.histories: list[np.ndarray] = []
         self.series: dict[str, Series] = {}
         self.alarm: Alarm | None = None
@@ -86,19 +93,27 @@ class Tracker(nn.Module):
         return len(self.series) > (_ALL in self.series)
 
     def start(
-        self, rule: Rule, residuals: Tensor, score: Scorer, groups: Any, movable: Tensor, replay: bool
+        self,
+        rule: Rule,
+        residuals: Tensor,
+        score: Scorer,
+        groups: Any,
+        movable: Tensor,
+        symmetric: bool,
+        replay: bool,
     ) -> Tensor:
         """Begin from a history, in time order, and return its scores, (n, m).
 
         Args:
             movable: Whether to follow each target's bias and size, (d,).
+            symmetric: Whether the predictions are points.
             replay: Whether each row was predicted after the outcome of the one before. Otherwise all were
                 predicted at once, and the bias starts at zero.
         """
         values = residuals.numpy(force=True)
         sizes = np.minimum(np.abs(values), np.quantile(np.abs(values), _WINSORISED, axis=0, method="higher"))
         self.unit = np.where(sizes.any(0), sizes.mean(0), 1.0)
-        self.movable = movable.numpy(force=True).astype(float)
+        self.movable, self.symmetric = movable.numpy(force=True).astype(float), symmetric
         values, sizes = values / self.unit, sizes / self.unit
         members, latest = dict(_by_group(groups, len(values))), {}
         bias, size = np.zeros_like(values), np.ones_like(values)
@@ -109,7 +124,10 @@ class Tracker(nn.Module):
             for row in rows[-_REPLAYED:] if replay else ():
                 bias[row], size[row] = moments.bias, moments.size
                 moments = moments.updated(values[row, None], moments)
-            latest[label] = moments
+            replayed = rows[-rule.kept :] if replay and symmetric else rows[:0]
+            errors = (values[replayed] - bias[replayed]) / size[replayed]
+            latest[label] = Series(moments, errors, asymmetry(errors, rule.alpha), [], [])
+            bias[rows] += latest[label].skew * size[rows]
         scores = score(*self._corrections(bias, size, residuals.device))
         columns = _usable(scores.numpy(force=True), []).T
         self.histories = [thinned(np.sort(column), rule.kept) for column in columns]
@@ -119,20 +137,29 @@ class Tracker(nn.Module):
             own = rows[-rule.kept :] if replay or len(members) > 1 else rows[:0]
             # Other series' scores are comparable only once each series' size is divided out.
             borrows = bool(self.movable.all()) or len(own) < rows_needed(rule.alpha)
-            self.series[label] = self._new(rule, latest[label], columns[:, own], borrows)
+            self.series[label] = replace(latest[label], levels=self._levels(rule, columns[:, own], borrows))
         self.alarm = Alarm.start(np.abs(values).max(1))
         return scores
 
-    def corrections(self, groups: Any, like: Tensor, delay: int = 0) -> tuple[Tensor, Tensor]:
-        """Each row's bias, in units of its scale, and the factor that stretches its region: both (n, d)."""
+    def corrections(
+        self, groups: Any, like: Tensor, delay: int = 0, skewed: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's bias, in units of its scale, and the factor that stretches its region: both (n, d).
+
+        Args:
+            like: Any tensor of that shape.
+            skewed: Whether the bias is that of a region's middle, and not that of a point.
+        """
         n, d = like.shape
         if d != len(self.unit):
             raise InputError(f"The history had {len(self.unit)} targets, not {d}.")
         bias, size = np.zeros((n, d)), np.ones((n, d))
         for label, rows in _by_group(groups, n):
             if series := self.series.get(label):
-                moments = series.past[-delay:][0].moments if delay and series.past else series.moments
-                bias[rows], size[rows] = moments.bias, moments.size
+                then = series.past[-delay:][0] if delay and series.past else series
+                bias[rows], size[rows] = then.moments.bias, then.moments.size
+                if skewed:
+                    bias[rows] += then.skew * then.moments.size
         return self._corrections(bias, size, like.device)
 
     def thresholds(self, rule: Rule, groups: Any, n: int) -> Tensor:
@@ -160,14 +187,19 @@ class Tracker(nn.Module):
         kept, missed, changed = _usable(scores, self.histories), np.empty(scores.shape, bool), {}
         for label, rows in _by_group(groups, n):
             series = self._series(rule, label)
-            issued = [*series.past, Issued(series.moments, self._thresholds(rule, series))][-delay - 1 :]
+            issued = [*series.past, Issued(series.moments, series.skew, self._thresholds(rule, series))][
+                -delay - 1 :
+            ]
             missed[rows] = scores[rows] > issued[0].thresholds
             levels = [
                 rule.updated(level, kept[rows, j], float(missed[rows, j].mean()), self.histories[j])
                 for j, level in enumerate(series.levels)
             ]
-            moments = series.moments.updated(values[rows], issued[0].moments)
-            changed[label] = Series(moments, levels, issued[-delay:] if delay else [])
+            then, errors = issued[0].moments, series.errors
+            if self.symmetric:
+                errors = np.concatenate([errors, (values[rows] - then.bias) / then.size])[-rule.kept :]
+            moments, skew = series.moments.updated(values[rows], then), asymmetry(errors, rule.alpha)
+            changed[label] = Series(moments, errors, skew, levels, issued[-delay:] if delay else [])
         self.alarm = self.alarm.updated(np.abs(values).max(1))
         self.series |= changed
         return torch.from_numpy(missed)
@@ -185,7 +217,14 @@ class Tracker(nn.Module):
             arrays.append(value.astype("<f8").tobytes())
             return {"class": "array", "fields": value.shape}
 
-        state = [self.unit, self.movable, self.histories, list(self.series.items()), self.alarm]
+        state = [
+            self.unit,
+            self.movable,
+            self.symmetric,
+            self.histories,
+            list(self.series.items()),
+            self.alarm,
+        ]
         text = json.dumps(state, default=plain).encode()
         return torch.frombuffer(bytearray(b"".join([text, b"\n", *arrays])), dtype=torch.uint8)
 
@@ -201,19 +240,19 @@ class Tracker(nn.Module):
             array, numbers = numbers[:count], numbers[count:]
             return array.reshape(saved["fields"])
 
-        self.unit, self.movable, self.histories, series, self.alarm = json.loads(text, object_hook=rebuilt)
+        saved = json.loads(text, object_hook=rebuilt)
+        self.unit, self.movable, self.symmetric, self.histories, series, self.alarm = saved
         self.series = dict(series)
 
     def _series(self, rule: Rule, label: str) -> Series:
         if label in self.series:
             return self.series[label]
-        return self._new(
-            rule, Moments.start(np.ones_like(self.unit)), np.zeros((len(self.histories), 0)), True
-        )
+        d, levels = len(self.unit), self._levels(rule, np.zeros((len(self.histories), 0)), borrows=True)
+        return Series(Moments.start(np.ones(d)), np.zeros((0, d)), np.zeros(d), levels, [])
 
-    def _new(self, rule: Rule, moments: Moments, scores: np.ndarray, borrows: bool) -> Series:
+    def _levels(self, rule: Rule, scores: np.ndarray, borrows: bool) -> list[Level]:
         pairs = zip(scores, self.histories, strict=True)
-        return Series(moments, [rule.start(Level(own, borrows), history) for own, history in pairs], [])
+        return [rule.start(Level(own, borrows), history) for own, history in pairs]
 
     def _thresholds(self, rule: Rule, series: Series) -> list[float]:
         return [rule.threshold(*each) for each in zip(series.levels, self.histories, strict=True)]

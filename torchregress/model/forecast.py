@@ -101,7 +101,8 @@ class ForecastModel(TableModel):
         groups = np.concatenate([batch["group"] for batch in batches]) if self.timeline.panel else None
         movable = movable_targets(self, self._prediction(self.inputs(self.batch(history[-1][1]))))
         residuals = torch.cat([each for each, _ in seen])
-        scores = self.tracker.start(self._rule, residuals, score, groups, movable, replay=False)
+        points = self.loss.predicts == "point"
+        scores = self.tracker.start(self._rule, residuals, score, groups, movable, points, replay=False)
         for calibrator, column in zip(self._calibrators, scores.T, strict=True):
             calibrator.calibrate_scores(column)
 
@@ -200,7 +201,7 @@ class ForecastModel(TableModel):
         point = self.predict(batch).point(self.method.point)
         if self.tracker.alarm is not None and self.tracker.alarm.rows:
             trended = self._trended(batch)
-            moved = point + self._corrected(trended, batch).centre - trended.centre
+            moved = point + self._corrected(trended, batch, skewed=False).centre - trended.centre
             point = moved.clamp(trended.low, trended.high)
         return self.limits.point(point)
 
@@ -239,8 +240,10 @@ class ForecastModel(TableModel):
         each = self.tracker.thresholds(self._rule, self._groups(batch), size(batch))
         return each[:, self._calibrators.index(calibrator)].to(self.device)
 
-    def _corrected(self, trended: Adjustment, batch: Batch) -> Adjustment:
-        return trended.corrected(*self.tracker.corrections(self._groups(batch), trended.centre))
+    def _corrected(self, trended: Adjustment, batch: Batch, skewed: bool = True) -> Adjustment:
+        return trended.corrected(
+            *self.tracker.corrections(self._groups(batch), trended.centre, skewed=skewed)
+        )
 
     def _observed(self, batch: Batch, scale: Tensor | None = None) -> tuple[Tensor, Scorer]:
         """The rows' residuals, and what scores them. A `scale` replaces that of points or quantiles."""
