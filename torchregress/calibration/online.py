@@ -63,9 +63,9 @@ class OnlineConformal(Calibrator):
         if not isinstance(score, Calibrator | None) or isinstance(score, OnlineConformal):
             raise InputError(f"score must be a calibrator such as CQR() or CTI(), not {score!r}.")
         super().__init__(alpha)
-        self.scorer = JointBox() if score is None else score
+        self.wrapped = JointBox() if score is None else score
         # An instance declares what its score does.
-        vars(self).update({name: getattr(self.scorer, name) for name in ("accepts", "boxes", "unbounded")})
+        vars(self).update({name: getattr(self.wrapped, name) for name in ("accepts", "boxes", "unbounded")})
         self.reset()
 
     @property
@@ -92,18 +92,18 @@ class OnlineConformal(Calibrator):
     def reset(self) -> None:
         super().reset()
         self.tracker = Tracker()
-        if scorer := getattr(self, "scorer", None):
-            scorer.reset()
-            scorer.alpha = self.alpha
+        if wrapped := getattr(self, "wrapped", None):
+            wrapped.reset()
+            wrapped.alpha = self.alpha
 
     def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
-        return self.scorer.score(y_pred, target, x)
+        return self.wrapped.score(y_pred, target, x)
 
     def censored_score(self, y_pred: Any, lower: Tensor, upper: Tensor, x: Tensor | None) -> Tensor:
-        return self.scorer.censored_score(y_pred, lower, upper, x)
+        return self.wrapped.censored_score(y_pred, lower, upper, x)
 
     def region(self, y_pred: Any, threshold: Tensor, x: Tensor | None) -> Region:
-        return self.scorer.region(y_pred, threshold, x)
+        return self.wrapped.region(y_pred, threshold, x)
 
     @torch.no_grad()
     def calibrate(
@@ -181,8 +181,8 @@ class OnlineConformal(Calibrator):
         return centre[:, 0] if inputs.is_flat(y_pred) else centre
 
     def _start(self, y_pred: Any, target: Any, mask: Any, groups: Any, x: Any) -> None:
-        self.scorer.calibrate(y_pred, target, mask=mask, x=x)
-        if (count := self.scorer.n_calibration) < (needed := rows_needed(self.alpha)):
+        self.wrapped.calibrate(y_pred, target, mask=mask, x=x)
+        if (count := self.wrapped.n_calibration) < (needed := rows_needed(self.alpha)):
             raise InputError(f"Coverage {1 - self.alpha:g} needs a history of {needed} rows, not {count}.")
         residuals, score, groups = self._observed(y_pred, target, mask, groups, x)
         # A point mass between the ends of the support would be moved off its value.
@@ -224,11 +224,11 @@ class OnlineConformal(Calibrator):
         if not isinstance(y_pred, Tensor) or "tensor" in self.accepts:
             return unadjusted(portable(y_pred))
         # Only the score knows what such a tensor means, so its own region shows the centre and the scale.
-        lower, upper = self.scorer.predict_region(portable(y_pred), x=x).bounds()
+        lower, upper = self.wrapped.predict_region(portable(y_pred), x=x).bounds()
         return Adjustment.none(lower / 2 + upper / 2, (upper - lower).where(upper > lower, 1))
 
     def _read(self, y_pred: Any, x: Any) -> tuple[Any, Tensor | None]:
-        return self.scorer._read(y_pred, x)
+        return self.wrapped._read(y_pred, x)
 
     def _require_history(self) -> None:
         if not self.tracker.series:
