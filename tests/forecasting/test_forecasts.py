@@ -83,6 +83,22 @@ def test_a_trend_in_counts_or_amounts_keeps_their_support(method):
     assert [mass.sum(), (mass * grid).sum()] == pytest.approx([1, law.mean.item()], rel=1e-3)
 
 
+def test_a_trend_in_whole_numbers_carries_their_point_masses_on():
+    X, rng = table(1000)
+    mean = 10 + 0.015 * np.arange(1000)
+    y = np.round(mean + rng.normal(size=1000))
+    model = fitted(X, y, "mdn")
+    assert any("point mass" in note for note in model.notes_)
+    assert model.predict(X[-1:]).item() == pytest.approx(mean[-1], abs=1.5)
+    assert coverage(model, X[SEEN:600], y[SEEN:600]) > 0.85
+    law, values = model.predict_distribution(X[-1:]), torch.arange(60.0).double()[:, None]
+    mass = law.log_prob(values).exp()
+    assert [mass.sum(), (mass * values).sum()] == pytest.approx([1, law.mean.item()], abs=0.05)
+    draws, median = law.sample((2000,)), model.predict_quantiles(X[-1:], 0.5).item()
+    assert abs((draws <= median).double().mean() - mass[: int(median) + 1].sum()) < 0.04
+    assert coverage(model.calibrate(X[SEEN:600], y[SEEN:600]), X[600:700], y[600:700]) > 0.8
+
+
 def test_a_random_walk_is_seldom_taken_for_a_trend():
     rng, time = np.random.default_rng(0), np.arange(400.0)
     walks = rng.normal(size=(400, 200)).cumsum(0)

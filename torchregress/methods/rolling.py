@@ -18,6 +18,7 @@ from torchregress.data.splits import Splits
 from torchregress.methods.training import Stages
 from torchregress.model import Method, Part, checks
 from torchregress.model.forecast import ForecastModel
+from torchregress.model.table import as_batch
 from torchregress.model.timeline import Timeline
 from torchregress.tables import Rows, rolling_origins
 
@@ -55,7 +56,9 @@ def fit_rolling(
 
     def fitted(method: Method, training: np.ndarray) -> "Fit":
         result = fit(method, data.only(training), stages)
-        result.model = ForecastModel.following(result.model, Timeline.of(result.data.seen))
+        # Encoded as new rows are, since cross-fitted inputs would tell equal rows apart.
+        timeline = Timeline.of(as_batch(rows[training], result.model.encoder))
+        result.model = ForecastModel.following(result.model, timeline)
         result.model.fit_trend(result.data.seen)
         return result
 

@@ -16,7 +16,7 @@ from torchregress.calibration.levels import Rule
 from torchregress.calibration.online import unadjusted
 from torchregress.calibration.tracker import Scorer, Tracker
 from torchregress.distributions import Law
-from torchregress.distributions.shifted import Shifted
+from torchregress.distributions.shifted import Shifted, ShiftedCounts
 from torchregress.model.checks import check_targets
 from torchregress.model.supports import counted_targets, movable_targets, trend_forms
 from torchregress.model.table import TableModel
@@ -187,6 +187,8 @@ class ForecastModel(TableModel):
             return prediction
         shift, factor = self._line(batch)
         if isinstance(prediction, Law):
+            if len(self.targets) == 1 and counted_targets(self).item():
+                return ShiftedCounts(prediction, shift, factor, 0 if self.limits.non_negative else -torch.inf)
             return Shifted(prediction, shift, factor)
         if isinstance(prediction, Point):
             return replace(
@@ -288,8 +290,7 @@ class ForecastModel(TableModel):
     def _without_trend(self, batch: Batch) -> Batch:
         if "y" not in batch or batch["y"].shape[1] != len(self.targets):
             return batch
-        shift, factor = self._line(batch)
-        return batch | {"y": ((batch["y"].to(shift) - shift) / factor).to(batch["y"])}
+        return batch | {"y": self._trended(batch).sources(batch["y"])[0].to(batch["y"])}
 
     def _trend(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert self.trend is not None

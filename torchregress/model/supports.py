@@ -30,8 +30,10 @@ def movable_targets(model: Model, prediction: Prediction) -> Tensor:
 
 
 def trend_forms(model: Model, prediction: Prediction) -> list[Form]:
-    """The trends that leave each target's support and point masses in place."""
+    """The trends that leave each target's support and point masses in place, or a lone target whole."""
     own = unadjusted(prediction[:1])
+    if len(model.targets) == 1 and counted_targets(model).item():
+        return ["none" if own.high.isfinite().item() else "any"]
     held = _has_inner_masses(model, own) | own.high[0].isfinite()
     # A trend reaches counts through their exposure.
     held |= model.loss.support.is_discrete and "exposure" not in model.loss.roles
