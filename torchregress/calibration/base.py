@@ -73,7 +73,7 @@ class Calibrator(Resizable, Float64Buffers):
         boxes: Whether its regions are boxes, so that it gives the intervals and can score censored rows.
         unbounded: Whether its regions ignore the support, and so must be drawn before a map into a range.
         cross: Whether CV+ can use it. For boxes, `region` must then take thresholds of shape (k, n). Any
-            other calibrator must define `scorer`.
+            other calibrator must define `score_function`.
         labels: The groups seen in calibration, as text, in the order of `q_hat`.
         scores: The calibration rows' scores, group after group.
 
@@ -109,7 +109,7 @@ class Calibrator(Resizable, Float64Buffers):
         """The targets that score at most each row's threshold, (n,), which may be infinite."""
         raise NotImplementedError
 
-    def scorer(self, y_pred: Any) -> Scorer:
+    def score_function(self, y_pred: Any) -> Scorer:
         """`score` as a function of many targets for each row, which does the rest of its work only once."""
         raise NotImplementedError
 

@@ -59,10 +59,10 @@ class CTI(Calibrator):
             inputs.require_shape("log-densities", inputs.columns(y_pred), (len(target), 1))
             return -y_pred.flatten()
         law = inputs.require_law(y_pred, target, self)
-        scorer = self.scorer(law)
+        scorer = self.score_function(law)
         return torch.cat([scorer(target[rows], rows) for rows, _ in law.blocks(1)])
 
-    def scorer(self, y_pred: Any) -> Scorer:
+    def score_function(self, y_pred: Any) -> Scorer:
         law = inputs.require_law(y_pred, None, self)
         origin, top = self._levels(law)
         origin = origin.minimum(self._ceiling(law))
@@ -169,9 +169,9 @@ class EllipsoidConformal(Calibrator):
     unbounded = cross = True
 
     def score(self, y_pred: Any, target: Tensor, x: Tensor | None) -> Tensor:
-        return self.scorer(inputs.require_law(y_pred, target, self))(target, slice(None))
+        return self.score_function(inputs.require_law(y_pred, target, self))(target, slice(None))
 
-    def scorer(self, y_pred: Any) -> Scorer:
+    def score_function(self, y_pred: Any) -> Scorer:
         centres, factors = self._shape(inputs.require_law(y_pred, None, self))
         return lambda y, rows: mahalanobis(y.to(centres), centres[rows], factors[rows])[..., 0].sqrt()
 

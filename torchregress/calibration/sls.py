@@ -61,7 +61,7 @@ class SLSConformal(Calibrator):
         context = y_pred.to(loss.quantile_net.log_start)
         return loss.evaluate_frontier(target, context)[0] / loss.quantile_net(context)[..., 1]
 
-    def scorer(self, y_pred: Tensor) -> Scorer:
+    def score_function(self, y_pred: Tensor) -> Scorer:
         return lambda y, rows: self.score(y_pred[rows], y, None)
 
     def region(self, y_pred: Tensor, threshold: Tensor, x: Tensor | None) -> Union:

@@ -113,7 +113,7 @@ class CrossModel(TableModel):
 
     def _voter(self, k: int, fold: TableModel, calibrator: Calibrator, batch: Batch) -> Fold:
         inputs = fold.inputs(_of_fold(batch, k))
-        scorer = calibrator.scorer(fold._scored(calibrator, inputs))
+        scorer = calibrator.score_function(fold._scored(calibrator, inputs))
 
         def score(points: Tensor, rows: slice) -> Tensor:
             y = points.to(fold.scaler.centre)
