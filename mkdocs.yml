@@ -18,6 +18,8 @@ nav:
   - own_parts.md
   - callbacks.md
   - inference.md
+  - sequential.md
+  - simulators.md
   - scaling.md
   - configuration.md
   - formats.md

@@ -10,8 +10,8 @@ import io
 import math
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import chdir, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, contextmanager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from statistics import fmean
@@ -19,52 +19,21 @@ from statistics import fmean
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, MultivariateNormal, Normal, Uniform
+from torch.distributions import Distribution, Normal
 
+from torchregress.data.synthetic.simulators import TASKS
 from torchregress.metrics import c2st
 
 DRAWS = 10_000
+NAMES = ("two_moons", "gaussian_mixture", "gaussian_linear", "slcp")
 Draw = Callable[[Tensor], Sequence[Tensor]]
 
 
-def two_moons(theta: Tensor) -> Tensor:
-    n, (first, second) = len(theta), theta.unbind(1)
-    arc = torch.polar(Normal(0.1, 0.01).sample((n,)), Uniform(-math.pi / 2, math.pi / 2).sample((n,)))
-    shift = torch.complex(-(first + second).abs(), second - first) / math.sqrt(2)
-    return torch.view_as_real(arc + 0.25 + shift)
-
-
-def gaussian_mixture(theta: Tensor) -> Tensor:
-    return torch.normal(theta, torch.tensor([1.0, 0.1])[torch.randint(2, (len(theta), 1))].expand_as(theta))
-
-
-def gaussian_linear(theta: Tensor) -> Tensor:
-    return torch.normal(theta, math.sqrt(0.1))
-
-
-def slcp(theta: Tensor) -> Tensor:
-    mean, scales, correlation = (
-        theta[:, :2].double(),
-        theta[:, 2:4].double().square(),
-        theta[:, 4].double().tanh(),
-    )
-    eye = torch.eye(2)
-    covariance = (
-        scales[:, :, None] * scales[:, None] * (eye + correlation[:, None, None] * (1 - eye)) + 1e-6 * eye
-    )
-    return MultivariateNormal(mean, covariance).sample((4,)).transpose(0, 1).flatten(1).float()
-
-
-def cube(d: int, half_side: float) -> Distribution:
-    return Independent(Uniform(-half_side * torch.ones(d), half_side * torch.ones(d)), 1)
-
-
-TASKS = {
-    "two_moons": (cube(2, 1), two_moons),
-    "gaussian_mixture": (cube(2, 10), gaussian_mixture),
-    "gaussian_linear": (MultivariateNormal(torch.zeros(10), 0.1 * torch.eye(10)), gaussian_linear),
-    "slcp": (cube(5, 3), slcp),
-}
+@contextmanager
+def out_of_sight() -> Iterator[None]:
+    """sbi prints its progress, and writes logs into the working folder."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+        yield
 
 
 def fit_ours(prior: Distribution, theta: Tensor, x: Tensor) -> Draw:
@@ -77,8 +46,7 @@ def fit_ours(prior: Distribution, theta: Tensor, x: Tensor) -> Draw:
 def fit_sbi(prior: Distribution, theta: Tensor, x: Tensor) -> Draw:
     from sbi.inference import NPE
 
-    # sbi prints its progress, and writes logs into the working folder.
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+    with out_of_sight():
         inference = NPE(prior, density_estimator="nsf", show_progress_bars=False)
         inference.append_simulations(theta, x).train()
         posterior = inference.build_posterior()
@@ -90,7 +58,7 @@ def measure(
 ) -> tuple[Sequence[Tensor], float, float]:
     """The draws, and the CPU seconds of fitting and of drawing."""
     torch.manual_seed(0)
-    prior, simulate = TASKS[name]
+    prior, simulate = TASKS[name].prior, TASKS[name].simulate
     theta = prior.sample((simulations,))
     x, started = simulate(theta), time.process_time()
     draw, fitted = fit(prior, theta, x), time.process_time()
@@ -121,4 +89,4 @@ def run(data: Path, quick: bool = False) -> list[dict]:
         import_module(module)
     if quick:
         return [compare(data, "two_moons", simulations=500, observations=1)]
-    return [compare(data, name, simulations=10_000, observations=3) for name in TASKS]
+    return [compare(data, name, simulations=10_000, observations=3) for name in NAMES]

@@ -82,6 +82,8 @@ OPTIONS: dict[str, dict[str, Option]] = {
         **_COLUMNS,
         **_READING,
         **_OWN,
+        "draws": (int, "1000", "for a posterior: write this many draws of each, in place of summaries"),
+        "prior": (str, "project.make_prior", "for a posterior: what makes a prior of your own class"),
         "device": _DEVICE,
     },
     "compare": {
@@ -153,14 +155,23 @@ def _run(command: str, arguments: list[str]) -> None:
     else:
         options = _parse(command, arguments)
         from torchregress.cli.calibrate import calibrate_file
+        from torchregress.cli.inputs import holds_posterior
         from torchregress.cli.predict import predict_file
         from torchregress.cli.update import update_file
         from torchregress.tables import Layout
 
         runs: dict[str, Any] = {"predict": predict_file, "calibrate": calibrate_file, "update": update_file}
         paths = [options.pop(name) for name in _REQUIRED]
-        own = {role: _imported(options.pop(role)) for role in _OWN if role in options}
+        own = {role: _imported(options.pop(role)) for role in (*_OWN, "prior") if role in options}
         layout = Layout(**{name: options.pop(name, None) for name in _READING})
+        if command == "predict" and holds_posterior(paths[0]):
+            from torchregress.cli.posteriors import predict_posteriors
+
+            runs[command] = predict_posteriors
+        elif unused := sorted((options.keys() | own.keys()) & {"draws", "prior"}):
+            raise InputError(
+                f"{unused[0]}= is for a posterior, which {paths[0]} does not hold. Leave it out."
+            )
         print(*runs[command](*paths, own=own, layout=layout, **options), sep="\n")
 
 

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from torchregress._utils.errors import InputError
 from torchregress._utils.files import atomic
-from torchregress.cli.provenance import essence, file_digest
+from torchregress.cli.provenance import essence, file_digest, infers
 from torchregress.cli.settings import for_shell
 from torchregress.methods.config import Spec
 
@@ -25,6 +25,7 @@ CONFIG, CHECKPOINT, ERROR, LOGS = "config.yaml", "checkpoint.pt", "error.txt", "
 MODEL, PREDICTIONS, COEFFICIENTS = "model.pt", "predictions.csv", "coefficients.csv"
 METRICS, RESULTS, REPORT = "metrics.json", "results.json", "report.html"
 FOLDS, LOCK = "folds.json", ".torchregress.lock"
+SIMULATIONS = "simulations.npz"
 
 
 class NameTaken(InputError):
@@ -102,6 +103,8 @@ def outputs(spec: Spec) -> list[str]:
     """The names that a run or suite needs for its results."""
     if spec.get("suite"):
         return [RESULTS, REPORT]
+    if infers(spec):
+        return [CHECKPOINT, MODEL, SIMULATIONS, PREDICTIONS, REPORT, METRICS]
     logs = [] if spec["trainer"]["logger"] is None else [LOGS]
     return [
         CHECKPOINT,

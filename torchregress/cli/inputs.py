@@ -46,8 +46,12 @@ def load_on(path: str, device: str, own: Mapping[str, Any] | None) -> TableModel
     place = _device(device)
     model = load_model(path, **own or {})
     if model.metadata.get("posterior"):
-        raise InputError(f"{path} holds a posterior. Open it in Python with PosteriorEstimator.load.")
+        raise InputError(f"{path} holds a posterior, which can only predict.")
     return (model if isinstance(model, TableModel) else TableModel.of(model)).to(place)
+
+
+def holds_posterior(path: str) -> bool:
+    return Path(path).is_file() and "posterior" in read_tensors(path, "model")
 
 
 def _device(name: str) -> torch.device:
@@ -196,20 +200,24 @@ def refuse_overwrite(
         )
 
 
-def read_arrays(source: str, model: Model) -> dict[str, np.ndarray]:
+def load_arrays(source: str) -> dict[str, np.ndarray]:
     """The arrays of an .npz file by name, or as "x" that of a .npy file, which stays on the disk."""
     try:
         loaded = np.load(source, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            arrays = {"x": loaded}
-        else:
-            with loaded:
-                arrays = dict(loaded)
+            return {"x": loaded}
+        with loaded:
+            return dict(loaded)
     except (EOFError, ValueError, zipfile.BadZipFile):
         raise InputError(
-            f"This model was trained on arrays, but {source} holds no array of numbers. "
-            "Give a .npy file, or an .npz file with x and y."
+            f"This model takes arrays, but {source} holds no array of numbers. "
+            "Give a .npy file, or an .npz file with x."
         ) from None
+
+
+def read_arrays(source: str, model: Model) -> dict[str, np.ndarray]:
+    """Those of `load_arrays`, once they are known to suit a model."""
+    arrays = load_arrays(source)
     require_known(f"array in {source},", arrays, _ARRAYS)
     x, d = arrays.get("x"), len(model.targets)
     if x is None or x.dtype.kind not in "biuf" or not x.ndim or not len(x):

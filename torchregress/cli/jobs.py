@@ -17,7 +17,14 @@ from typing import Any
 
 from torchregress._utils.errors import InputError, unknown
 from torchregress.cli import folders
-from torchregress.cli.provenance import job_name, provenance, require_given_again, resumed, resuming_command
+from torchregress.cli.provenance import (
+    infers,
+    job_name,
+    provenance,
+    require_given_again,
+    resumed,
+    resuming_command,
+)
 from torchregress.cli.settings import checked, key_of
 from torchregress.methods.config import Config, Spec
 
@@ -175,7 +182,7 @@ def _work(spec: Spec, config: Config, folder: folders.RunFolder, in_sweep: bool)
         return {}
     if folder.finished:
         return folders.read_json(folder.path / folders.METRICS)
-    return _imported("run").run(spec, config, folder, brief=in_sweep)
+    return _imported("infer" if infers(spec) else "run").run(spec, config, folder, brief=in_sweep)
 
 
 def _imported(name: str) -> ModuleType:
@@ -212,8 +219,8 @@ def objective_name(asked: str | None, metrics: Mapping[str, Any]) -> str:
     """The key of metrics.json that was asked for, or else the one that suits the data."""
     if asked is not None:
         return asked
-    # Censoring can leave regions unbounded, whichever the method.
-    return "nll" if "coverage_at_least" in metrics else "log_volume"
+    # Censoring can leave regions unbounded, whichever the method, and a posterior has none.
+    return "nll" if metrics.keys() & {"coverage_at_least", "n_simulations"} else "log_volume"
 
 
 def objective(asked: str | None, metrics: Mapping[str, Any], direction: str | None = None) -> float:

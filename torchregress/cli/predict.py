@@ -168,7 +168,7 @@ def predict_file(
         columns: The id, target, exposure, entry and group columns, where they differ from training.
     """
     require_known("option", columns, ("id", "target", "exposure", "entry", "group"))
-    refuse_overwrite(output, [source, model_path], _holds_predictions)
+    refuse_overwrite(output, [source, model_path], holds_predictions)
     pieces = _count_pieces(region, pieces)
     model = load_on(model_path, device, own)
     _choose_point(model, point)
@@ -291,7 +291,7 @@ def _findings(model: Model, tally: Counter[str]) -> Iterator[str]:
         yield f"Rows far outside the training data, where intervals may fail: {tally['far']:,} (far_outside)."
 
 
-def _holds_predictions(path: Path) -> bool:
+def holds_predictions(path: Path) -> bool:
     with suppress(InputError):
         return "far_outside" in column_names(path)
     return False

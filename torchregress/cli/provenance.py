@@ -43,7 +43,9 @@ def essence(spec: Spec) -> Spec:
     dataset = {key: value for key, value in spec["dataset"].items() if key != "path" or not table_of(spec)}
     trainer = {key: value for key, value in spec["trainer"].items() if key not in INCIDENTAL["trainer"]}
     kept = {key: value for key, value in spec.items() if key not in INCIDENTAL[""]} | {"trainer": trainer}
-    return kept | {"dataset": dataset, "data_sha256": spec.get("provenance", {}).get("data_sha256")}
+    record = spec.get("provenance", {})
+    kept |= {key: record[key] for key in record.keys() & {"observed_sha256"}}
+    return kept | {"dataset": dataset, "data_sha256": record.get("data_sha256")}
 
 
 def hardware(spec: Spec) -> Spec:
@@ -55,6 +57,11 @@ def table_of(spec: Spec) -> Path | None:
     """The path of the run's table. A data set of the user's own reads its files itself."""
     path = None if "_target_" in spec["dataset"] else spec["dataset"].get("path")
     return None if path is None else Path(str(path))
+
+
+def infers(spec: Spec) -> bool:
+    """Whether the run fits a posterior to simulations."""
+    return "prior" in spec["dataset"] and "_target_" not in spec["dataset"]
 
 
 def choice_name(settings: Spec) -> str:
@@ -80,6 +87,8 @@ def provenance(spec: Spec, overrides: Sequence[str], flags: Sequence[str] = ()) 
     record["code_sha256"] = code_digest(spec)
     if (digest := data_digest(spec)) is not None:
         record |= {"data_path": str(Path(str(spec["dataset"]["path"])).absolute()), "data_sha256": digest}
+    if infers(spec) and (observed := Path(str(spec["dataset"].get("observed")))).is_file():
+        record["observed_sha256"] = file_digest(observed)
     return record
 
 

@@ -68,7 +68,7 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
         validated = cross_validation.cross_validate(config, folder, brief)
         with leading(config.trainer, follow):
             devices.from_first((config, folder.path))
-            with _seeded(config):
+            with seeded_run(config):
                 fitted, source = _fit(config, folder.path, brief, folder, log)
                 fitted.model.metadata |= _metadata(spec)
                 with folder.writing(folders.MODEL) as draft:
@@ -84,7 +84,7 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
         if test is not None:
             with folder.writing(folders.PREDICTIONS) as draft:
                 write_batches(draft, predictions)
-            with _seeded(config), folder.writing(folders.REPORT) as draft:
+            with seeded_run(config), folder.writing(folders.REPORT) as draft:
                 tested = fitted.tested or fitted.model
                 metrics, findings = report_model(draft, tested, test, command, fitted.notes)
         metrics = fitted.facts | metrics | validated | {"n_train": fitted.data.n_training}
@@ -103,12 +103,12 @@ def follow() -> None:
     """The part of a run that falls to each process but the first."""
     received: Any = devices.from_first(None)
     config, path = received
-    with _seeded(config):
+    with seeded_run(config):
         _test(*_fit(config, path, brief=True), config)
 
 
 @contextmanager
-def _seeded(config: Config) -> Iterator[None]:
+def seeded_run(config: Config) -> Iterator[None]:
     """A data module may split its rows by any global generator, and must do so alike in every process."""
     with isolate_rng(include_cuda=False), reproducible(config.seed, config.trainer.threads):
         random.seed(config.seed)
@@ -157,7 +157,15 @@ def _print(lines: list[str]) -> None:
 
 def _metadata(spec: Spec) -> dict[str, Any]:
     """What reads new rows as these were read, and the options with which `Regressor` fits the same model."""
-    dataset, usual, stock = spec["dataset"], defaults(), compose_spec({})
+    options, table = estimator_options(spec), spec["dataset"] if is_table(spec["dataset"]) else {}
+    if table.get("missing") is not None:
+        options["dataset.missing"] = table["missing"]
+    return {"options": saved_options(options), "dataset": dict(table), "named": bool(table)}
+
+
+def estimator_options(spec: Spec) -> Spec:
+    """A run's settings as an estimator's options, without those that are its defaults."""
+    usual, stock = defaults(), compose_spec({})
     options = {key: spec[key] for key in ("point", "effort") if spec[key] != usual[key]}
     for group in ("method", "backbone", "constraint", "calibration"):
         if spec[group] != stock[group]:
@@ -167,10 +175,7 @@ def _metadata(spec: Spec) -> dict[str, Any]:
     for key, value in spec["trainer"].items():
         if key not in _OF_THE_RUN and (key, value) not in usual["trainer"].items():
             options[f"trainer.{key}"] = value
-    table = dataset if is_table(dataset) else {}
-    if table.get("missing") is not None:
-        options["dataset.missing"] = table["missing"]
-    return {"options": saved_options(options), "dataset": dict(table), "named": bool(table)}
+    return options
 
 
 def _group_options(group: str, settings: Spec, usual: Spec) -> Spec:

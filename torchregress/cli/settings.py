@@ -159,7 +159,7 @@ def resolved(config: DictConfig, own: Any) -> Spec:
     spec = {key: spec[key] for key in raw if key in spec and key not in variables}
     if own.job.chdir:
         table = spec["dataset"] if has_columns else {}
-        for node, key in ((spec, "output_dir"), (spec, "resume"), (table, "path")):
+        for node, key in ((spec, "output_dir"), (spec, "resume"), (table, "path"), (table, "observed")):
             if node.get(key) is not None:
                 node[key] = str(located(node[key], own))
     return spec

@@ -3,5 +3,7 @@
 from torchregress.inference.estimator import PosteriorEstimator
 from torchregress.inference.posterior import Posterior
 from torchregress.inference.scans import Scan, posterior_log_weights
+from torchregress.inference.sequential import Rounds
+from torchregress.inference.sets import SetEncoder
 
-__all__ = ["Posterior", "PosteriorEstimator", "Scan", "posterior_log_weights"]
+__all__ = ["Posterior", "PosteriorEstimator", "Rounds", "Scan", "SetEncoder", "posterior_log_weights"]

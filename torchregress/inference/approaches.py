@@ -86,6 +86,10 @@ APPROACHES = {
 }
 
 
-def find_approach(name: str) -> Approach:
-    require_known("method", [name], APPROACHES)
-    return APPROACHES[name]
+AUTO = "auto"
+
+
+def contenders(method: str) -> list[Approach]:
+    """The approaches that a user's `method` allows. The first serves unless another proves better."""
+    require_known("method", [method], [AUTO, *APPROACHES])
+    return [APPROACHES[name] for name in (("npe", "nle") if method == AUTO else (method,))]

@@ -3,8 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -14,11 +13,15 @@ from torch.distributions import Distribution, Transform
 
 from torchregress._utils.errors import InputError, unknown
 from torchregress.distributions.priors import Prior
-from torchregress.inference.approaches import APPROACHES, Approach
+from torchregress.inference.approaches import APPROACHES
+from torchregress.inference.fitted import Fitted
 from torchregress.inference.likelihoods import Success
-from torchregress.inference.summaries import InputScaler, Resemblance, Summaries
+from torchregress.inference.powers import PowerTransform
+from torchregress.inference.proposals import Design, Proposal, Vicinity
+from torchregress.inference.sets import SetEncoder
+from torchregress.inference.summaries import InputScaler, Resemblance, Summaries, summaries_for
 from torchregress.model import Model
-from torchregress.model.storage import load_model, read_tensors, save_model
+from torchregress.model.storage import load_model, read_tensors, save_model, write_tensors
 from torchregress.model.table import TableModel
 
 Priors = Distribution | Sequence[Distribution]
@@ -56,38 +59,22 @@ _REACH = 1e4
 """In overall standard deviations. No entry among up to 10⁸ can have lain further from their mean."""
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """All that a fit learns."""
-
-    approach: Approach
-    prior: Prior
-    summaries: Summaries
-    inputs: InputScaler
-    model: Model
-    resemblance: Resemblance | None
-    success: Success | None
-    facts: dict[str, Any]
-
-
 def write(path: str | os.PathLike[str], fitted: Fitted) -> None:
     """Write plain data and tensors, atomically."""
-    own = {
+    own: dict[str, Any] = {
         "method": fitted.approach.name,
         "facts": fitted.facts,
-        "d": fitted.prior.d,
-        "stretch": fitted.prior.stretch,
-        "probe": _probe(fitted.prior),
         "shape": fitted.summaries.shape,
-        "embedded": fitted.summaries.embedding is not None,
         "summaries": dict(fitted.summaries.state_dict()),
         "inputs": dict(fitted.inputs.state_dict()),
         "resemblance": fitted.resemblance and vars(fitted.resemblance),
         "success": fitted.success and vars(fitted.success),
+        "vicinity": fitted.vicinity and vars(fitted.vicinity),
+        "observed": fitted.observed,
     }
-    with suppress(LookupError):
-        own["prior"] = describe([factor.distribution for factor in fitted.prior.factors])
-    save_model(fitted.model, path, posterior=own)
+    if (design := fitted.design) is not None:
+        own |= {"proposals": [vars(each) for each in design.proposals], "counts": list(design.counts)}
+    save_model(fitted.model, path, posterior=own | _entries(fitted.prior, fitted.summaries.embedding))
 
 
 def read(
@@ -97,7 +84,7 @@ def read(
     model, saved = load_model(path), read_tensors(path, "model")
     if "posterior" not in saved:
         raise InputError(f"{path} holds a regression model. Open it with torchregress.load.")
-    try:
+    with _making("a posterior", path):
         own = saved["posterior"]
         if saved["version"] < 2:
             model = upgrade_posterior(own, model)
@@ -105,20 +92,71 @@ def read(
         approach = APPROACHES[own["method"]]
         size, working_d = approach.arrange(len(inputs.used), len(model.targets))
         _check_sizes(own, size, working_d)
-        given, prior = _read_prior(path, own, given, approach)
+        given, prior = _read_prior(path, own, given, approach.name if approach.learns_prior else None)
         _require(prior.working_d == working_d)
         resemblance = own["resemblance"] and Resemblance(**own["resemblance"])
         success = own["success"] and Success(**own["success"])
-        _require(not resemblance or _shapes(resemblance) == resemblance.shapes(math.prod(own["shape"])))
+        summaries, design = _read_summaries(path, own, embedding), None
+        _require(not resemblance or _shapes(resemblance) == resemblance.shapes(summaries.n_entries))
         _require(not success or _shapes(success) == success.shapes(working_d))
-        summaries = _read_summaries(path, own, embedding)
-        fitted = Fitted(approach, prior, summaries, inputs, model, resemblance, success, own["facts"])
-        return given, fitted
+        vicinity = own["vicinity"] and Vicinity(**own["vicinity"])
+        _require(not vicinity or _shapes(vicinity) == vicinity.shapes(working_d))
+        if "proposals" in own:
+            design = Design(Prior(given), read_proposals(own["proposals"], prior), own["counts"])
+            _require(len(design.counts) == 1 + len(design.proposals) and min(design.counts) >= 0)
+        parts = (
+            summaries,
+            inputs,
+            model,
+            resemblance,
+            success,
+            own["facts"],
+            design,
+            vicinity,
+            own["observed"],
+        )
+        return given, Fitted(approach, prior, *parts)
+
+
+def write_rounds(
+    path: str | os.PathLike[str], prior: Prior, embedding: nn.Module | None, state: dict[str, Any]
+) -> None:
+    write_tensors(path, "rounds", state | _entries(prior, embedding))
+
+
+@contextmanager
+def read_rounds(
+    path: str | os.PathLike[str], given: Priors | None, embedding: nn.Module | None
+) -> Iterator[tuple[Priors, nn.Module | None, dict[str, Any]]]:
+    """Yield what `write_rounds` was given. A block that fails on it blames the file."""
+    state = read_tensors(path, "rounds")
+    with _making("rounds of simulations", path):
+        _require(all(_stored(value) for value in state.values() if isinstance(value, Tensor)))
+        _require(state["theta"].shape == (len(state["x"]), state["d"]) and _stored(state["probe"]["theta"]))
+        _require(state["probe"]["theta"].shape[1] == state["d"])
+        check_sizes(state.get("prior", []), state["d"])
+        yield (
+            _read_prior(path, state, given, "later rounds")[0],
+            _read_embedding(path, state, embedding),
+            state,
+        )
+
+
+def read_proposals(saved: list[dict[str, Tensor]], prior: Prior) -> list[Proposal]:
+    proposals = [Proposal(**each) for each in saved]
+    _require(all(_shapes(each) == each.shapes(prior.working_d) for each in proposals))
+    return proposals
+
+
+@contextmanager
+def _making(what: str, path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
-            f"The settings and weights in {path} do not make a posterior. Restore the file, or train again."
+            f"The settings and weights in {path} do not make {what}. Restore the file, or train again."
         ) from error
 
 
@@ -136,7 +174,9 @@ def upgrade_posterior(own: dict[str, Any], model: Model) -> Model:
     for end, reach in (("low", -_REACH), ("high", _REACH)):
         bound = summaries["centre"] + reach * summaries["spread"]
         summaries[end] = bound if own["embedded"] else bound.expand(own["shape"])
-    own |= {"probe": None, "resemblance": None, "success": None}
+    own |= dict.fromkeys(["probe", "resemblance", "success", "vicinity", "observed"])
+    identity = PowerTransform(list(summaries["low"].shape))
+    summaries |= identity.state_dict(prefix="power.")
     plain = Model.build(model.method, model.schema)
     plain.load_state_dict(model.state_dict())
     # The estimator's options were not recorded.
@@ -164,11 +204,13 @@ def _check_sizes(own: dict[str, Any], size: int, working_d: int) -> None:
     _require(_stored(varies) and varies.ndim == 1 and varies.sum() == size)
     _require(all(type(length) is int for length in own["shape"]))
     _require(own["embedded"] or math.prod(own["shape"]) == len(varies))
+    _require(own["observed"] is None or _stored(own["observed"]))
 
 
 def _read_prior(
-    path: str | os.PathLike[str], own: dict[str, Any], given: Priors | None, approach: Approach
+    path: str | os.PathLike[str], own: dict[str, Any], given: Priors | None, bound: str | None
 ) -> tuple[Priors, Prior]:
+    """The given prior, or else the saved one. `bound` names what cannot change its prior, if anything."""
     if given is None:
         if "prior" not in own:
             raise InputError(f"{path} was trained with a prior of your own class. Pass it again as prior=.")
@@ -177,9 +219,9 @@ def _read_prior(
     if prior.d != own["d"]:
         raise InputError(f"The prior has {prior.d} parameters, but {path} has {own['d']}.")
     if probe := own["probe"] or ("prior" in own and _probe(_rebuilt(own)[1])):
-        if approach.learns_prior and not _close(prior.log_prob(probe["theta"]), probe["log_prob"]):
+        if bound and not _close(prior.log_prob(probe["theta"]), probe["log_prob"]):
             raise InputError(
-                f"{path} was trained with another prior, which {approach.name} cannot change. Pass that one."
+                f"{path} was trained with another prior, which {bound} cannot change. Pass that one."
             )
         if not _close(prior.encode(probe["theta"]), probe["z"]):
             raise InputError(f"{path} was trained with a prior of another kind of support. Pass one like it.")
@@ -195,11 +237,8 @@ def _rebuilt(own: dict[str, Any]) -> tuple[Priors, Prior]:
 def _read_summaries(
     path: str | os.PathLike[str], own: dict[str, Any], embedding: nn.Module | None
 ) -> Summaries:
-    if own["embedded"] != (embedding is not None):
-        raise InputError(
-            f"{path} was trained with{'' if own['embedded'] else 'out'} an embedding. Load it so too."
-        )
-    summaries = Summaries(own["shape"], len(own["summaries"]["varies"]), embedding)
+    embedding = _read_embedding(path, own, embedding)
+    summaries = summaries_for(embedding)(own["shape"], len(own["summaries"]["varies"]), embedding)
     try:
         summaries.load_state_dict(own["summaries"])
     except RuntimeError as error:
@@ -207,6 +246,34 @@ def _read_summaries(
             raise
         raise InputError(f"The embedding is not like the one in {path}. {error}") from None
     return summaries
+
+
+def _read_embedding(
+    path: str | os.PathLike[str], own: dict[str, Any], embedding: nn.Module | None
+) -> nn.Module | None:
+    if embedding is None and "set_encoder" in own:
+        _require(all(map(_stored, own["set_encoder"].values())))
+        return SetEncoder.from_state(own["set_encoder"])
+    if own["embedded"] != (embedding is not None):
+        raise InputError(
+            f"{path} was trained with{'' if own['embedded'] else 'out'} an embedding. Load it so too."
+        )
+    return embedding
+
+
+def _entries(prior: Prior, embedding: nn.Module | None) -> dict[str, Any]:
+    """What rebuilds a prior and an embedding of ours, and recognises a user's own."""
+    entries = {
+        "d": prior.d,
+        "stretch": prior.stretch,
+        "probe": _probe(prior),
+        "embedded": embedding is not None,
+    }
+    if type(embedding) is SetEncoder:
+        entries["set_encoder"] = dict(embedding.state_dict())
+    with suppress(LookupError):
+        entries["prior"] = describe([factor.distribution for factor in prior.factors])
+    return entries
 
 
 def _probe(prior: Prior) -> dict[str, Tensor]:
@@ -224,7 +291,7 @@ def _stored(values: Tensor) -> bool:
     return values.nbytes <= values.untyped_storage().nbytes()
 
 
-def _shapes(part: Resemblance | Success) -> list[tuple[int, ...]]:
+def _shapes(part: Resemblance | Success | Proposal | Vicinity) -> list[tuple[int, ...]]:
     return [tuple(values.shape) for values in vars(part).values()]
 
 

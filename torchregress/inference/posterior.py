@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -10,14 +10,24 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchregress._utils.batches import chunks
-from torchregress._utils.errors import InputError
+from torchregress._utils.conformal import require_levels
+from torchregress._utils.errors import InputError, check_coverage
+from torchregress._utils.numerics import pattern_search
+from torchregress._utils.sampling import choose, resample
 from torchregress.distributions.law import Law
 from torchregress.distributions.priors import Prior, on_cpu
+from torchregress.inference.proposals import Design
 from torchregress.inference.samplers import LogLikelihood, Sampler
 from torchregress.inference.scans import Scan
 
 PARTICLES_AT_ONCE = 2**16
 LEAST_ACCEPTANCE = 0.01
+FLOOR_POINTS = 1024
+SUMMARY_POINTS, LEAST_EFFECTIVE = 2**12, 500
+"""A density is summarised by this many quasi-random points, if their weights leave them worth this many."""
+
+TAIL_STEPS = 50
+MODE_STARTS, MODE_ROUNDS = 1024, 40
 POINTS = {2**12: 0.4, 2**15: 0.08}
 """Numbers of points, each with the least mass that counting them measures to about 1%."""
 
@@ -88,12 +98,39 @@ class Posterior(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        """That of the sampler's particles, (n, d), which do not depend on torch's generator."""
-        return self._like_prior(self.prior.decode(self._anneal(self.rows)).mean(0))
+        """(n, d). Like the other summaries, it depends on neither the batch nor torch's generator."""
+        return self._summarise(lambda theta, weights: (weights * theta).sum(0))
 
     @property
     def variance(self) -> Tensor:
-        return self._like_prior(self.prior.decode(self._anneal(self.rows)).var(0))
+        return self._summarise(
+            lambda theta, weights: (weights * (theta - (weights * theta).sum(0)).square()).sum(0)
+        )
+
+    @property
+    def mode(self) -> Tensor:
+        """The parameters of highest joint density, (n, d), by climbing from the best of many points."""
+        modes = [self._climb(rows) for rows in self._blocks(self.rows, SUMMARY_POINTS)]
+        return self._like_prior(self.prior.decode(torch.cat(modes)))
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """Each parameter's marginal quantiles, (n, levels, d)."""
+        require_levels(levels)
+        return self._summarise(lambda theta, weights: _quantiles(theta, weights, on_cpu(levels)))
+
+    def interval(self, coverage: float = 0.9, shortest: bool = False) -> tuple[Tensor, Tensor]:
+        """The ends, each (n, d), of each parameter's own credible interval.
+
+        Args:
+            shortest: Whether it is the shortest that holds `coverage`, and not the one with equal tails.
+                That suits a posterior which leans on a bound.
+        """
+        check_coverage(coverage)
+        below = (1 - coverage) * (torch.linspace(0, 1, TAIL_STEPS + 1) if shortest else torch.tensor([0.5]))
+        levels = on_cpu(torch.cat([below, below + coverage]))
+        lower, upper = self._summarise(lambda theta, weights: _quantiles(theta, weights, levels)).chunk(2, 1)
+        best = (upper - lower).argmin(1, keepdim=True)
+        return lower.take_along_dim(best, 1)[:, 0], upper.take_along_dim(best, 1)[:, 0]
 
     @cached_property
     def log_normaliser(self) -> Tensor:
@@ -120,6 +157,37 @@ class Posterior(Distribution):
 
     def _blocks(self, rows: Tensor, count: int = 0) -> Sequence[Tensor]:
         return [rows[part] for part in chunks(len(rows), PARTICLES_AT_ONCE // max(count, len(self.start)))]
+
+    def _points(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Fixed points in working coordinates, (k, r, d), and their weights up to a factor, (k, r)."""
+        z = self._anneal(rows)
+        return z, torch.ones_like(z[..., 0])
+
+    def _summarise(self, summary: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Apply a function of parameters (k, r, d) and normalised weights (k, r, 1), which gives (r, ...)."""
+        blocks = map(self._points, self._blocks(self.rows, SUMMARY_POINTS))
+        parts = [
+            summary(self.prior.decode(z), (weights / weights.sum(0))[..., None]) for z, weights in blocks
+        ]
+        return self._like_prior(torch.cat(parts))
+
+    @torch.no_grad()
+    def _climb(self, rows: Tensor) -> Tensor:
+        def height(z: Tensor) -> Tensor:
+            log_prior = self.prior.working_log_prob(z) - self.prior.log_slope(z)
+            return (self.sampler.log_likelihood(z, rows).to(z) + log_prior).nan_to_num(-math.inf)
+
+        z, weights = self._points(rows)
+        z = resample(z, weights.log(), (torch.arange(MODE_STARTS) + 0.5) / MODE_STARTS)
+        best = z.take_along_dim(height(z).argmax(0)[None, :, None], 0)[0]
+        # The principal axes follow a ridge, and the coordinates' own follow a wall of the prior.
+        offsets = (z - z.mean(0)).transpose(0, 1)
+        variances, axes = torch.linalg.eigh(offsets.mT @ offsets / len(z))
+        moves = torch.cat([axes.mT * variances.abs().sqrt()[..., None], z.std(0).diag_embed()], 1).transpose(
+            0, 1
+        )
+        far = z.new_tensor(math.inf)
+        return pattern_search(height, best, torch.cat([moves, -moves]) / 4, -far, far, MODE_ROUNDS)[0]
 
     @torch.no_grad()
     def _anneal(self, rows: Tensor) -> Tensor:
@@ -152,26 +220,50 @@ class DirectPosterior(Posterior):
     Args:
         prior: The prior.
         law: The distribution of the prior's working coordinates, for n observations.
+        design: What `law` has in place of the prior. Rejection divides it out.
     """
 
-    def __init__(self, prior: Prior, law: Law, particles: int | None = None) -> None:
+    def __init__(
+        self, prior: Prior, law: Law, particles: int | None = None, design: Design | None = None
+    ) -> None:
         super().__init__(prior, self._log_ratio, law.batch_shape[0], particles)
-        self.law = law
+        self.law, self.design = law, design
+        if design is not None:
+            points = (law[rows].points(FLOOR_POINTS).to(self.start) for rows in self._blocks(self.rows))
+            self._floors = torch.cat([design.floor(prior.decode(z)) for z in points])
 
     def _log_ratio(self, z: Tensor, rows: Tensor) -> Tensor:
         log_prior = self.prior.working_log_prob(z)
         values = self.law[rows].log_prob(z.expand(-1, len(rows), -1)).to(z)
+        values = values + self._log_correction(z, rows)
         return (values - log_prior).where(log_prior.isfinite(), -math.inf)
 
-    def _inside(self, z: Tensor) -> Tensor:
-        return self.prior.working_log_prob(z.to(self.start)).isfinite()
+    def _log_correction(self, z: Tensor, rows: Tensor) -> Tensor:
+        """log prior / design, less a constant that keeps it from being positive: (k, r) or ()."""
+        if self.design is None:
+            return z.new_zeros(())
+        return (self._floors[rows] - self.design.log_ratio(self.prior.decode(z))).clamp(max=0)
+
+    def _chance(self, z: Tensor, rows: Tensor) -> Tensor:
+        """The probability with which each draw of the law is kept, (k, r)."""
+        z = z.to(self.start)
+        return self._log_correction(z, rows).exp().where(self.prior.working_log_prob(z).isfinite(), 0)
+
+    def _points(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        z = self.law[rows].points(SUMMARY_POINTS).to(self.start, copy=True)
+        weights = self._chance(z, rows)
+        if (scarce := weights.sum(0).square() <= LEAST_EFFECTIVE * weights.square().sum(0)).any():
+            particles = self._anneal(rows[scarce])
+            z[:, scarce], weights[:, scarce] = particles[torch.arange(len(z)) % len(particles)], 1
+        # A point that has no weight may have no finite parameters either.
+        return z.where(weights[..., None] > 0, self.start[0]), weights
 
     @cached_property
     def log_normaliser(self) -> Tensor:
         log_mass, todo = self.start.new_empty(len(self.rows)), self.rows
         for count, least in POINTS.items():
-            inside = [self._inside(self.law[rows].points(count)).sum(0) for rows in self._blocks(todo, count)]
-            mass = torch.cat(inside).double() / count
+            blocks = self._blocks(todo, count)
+            mass = torch.cat([self._chance(self.law[rows].points(count), rows).mean(0) for rows in blocks])
             log_mass[todo] = mass.log()
             todo = todo[mass < least]
             if not len(todo):
@@ -187,7 +279,8 @@ class DirectPosterior(Posterior):
         size = count
         while len(todo):
             z = self.law[rows[todo]].sample(torch.Size([size])).to(draws)
-            inside = self._inside(z)
+            chance = self._chance(z, rows[todo])
+            inside = chance > (0 if self.design is None else torch.rand_like(chance))
             place = found[todo] + inside.cumsum(0) - 1
             draw, row = (inside & (place < count)).nonzero().T
             draws[place[draw, row], todo[row]] = z[draw, row]
@@ -208,3 +301,10 @@ class DirectPosterior(Posterior):
             draws[:, short] = super()._draw(rows[short], count)
         self.acceptance[rows] = rates.to(self.acceptance)
         return draws
+
+
+def _quantiles(theta: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+    """From points (k, r, d) and their weights (k, r, 1) to (r, levels, d)."""
+    ordered, order = theta.flatten(1).sort(0)
+    chosen = choose(weights.expand_as(theta).flatten(1).gather(0, order).T, levels.clamp(max=1 - 1e-9))
+    return ordered.gather(0, chosen).unflatten(1, theta.shape[1:]).transpose(0, 1)

@@ -30,14 +30,14 @@ CORNERS = (0.0, 0.6, 1.2)
 """How far out, in standard deviations, two coordinates must both lie to count as moving together."""
 
 
-def screen(prior: Prior, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Which rows have parameters inside the prior, and which of those have a finite simulation: each (n,)."""
-    n = len(x)
+def screen(prior: Prior, theta: Tensor, succeeded: Tensor) -> tuple[Tensor, Tensor]:
+    """Which rows have parameters inside the prior, and which of those also `succeeded`: each (n,)."""
+    n = len(succeeded)
     if theta.shape != (n, prior.d):
         raise InputError(
             f"For this x and prior, theta must have shape {(n, prior.d)}, not {tuple(theta.shape)}."
         )
-    finite = theta.isfinite().all(1) & x.reshape(n, -1).isfinite().all(1)
+    finite = theta.isfinite().all(1) & succeeded
     inside = prior.log_prob(theta).isfinite() & prior.interior(theta) & prior.encode(theta).isfinite().all(1)
     if (outside := int((finite & ~inside).sum())) > MOST_ON_BOUNDS * n:
         raise InputError(f"{outside} of {n} parameters lie outside the prior's support. Draw them from it.")

@@ -1,5 +1,7 @@
 """From a simulator's output, of any shape, to a network's inputs, and whether it is like the simulations."""
 
+import math
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,9 +14,11 @@ from torchregress._utils.batches import chunks
 from torchregress._utils.errors import InputError
 from torchregress._utils.layers import Float64Buffers
 from torchregress.distributions.priors import on_cpu
+from torchregress.inference.powers import PowerTransform
 from torchregress.tables import ENVELOPE_COLUMNS, SAMPLE_ROWS, Envelope, Scaler
 
 ROWS_AT_ONCE = 1024
+EVENTS_AT_ONCE = 2**17
 ROUNDING = 1e-15
 """A column whose range is no larger than this proportion of its size is constant."""
 
@@ -39,10 +43,10 @@ def as_numbers(name: str, values: Any) -> Tensor:
 
 
 class Summaries(nn.Module):
-    """Flattens each simulation, or embeds it, and drops the entries that never varied.
+    """Transforms each simulation by a power, flattens or embeds it, and drops the entries that never varied.
 
-    An embedding is given float32 less one overall mean, over one overall deviation, which keeps any
-    symmetry among the entries. An observation is first clamped to the simulations' range, widened by its own
+    An embedding is given float32 with one power, mean and deviation for all entries, which keeps any
+    symmetry among them. An observation is first clamped to the simulations' range, widened by its own
     length at each end: each entry's range, or for an embedding the overall one. Further out the networks know
     nothing, and their arithmetic would overflow.
 
@@ -60,8 +64,9 @@ class Summaries(nn.Module):
     def __init__(self, shape: list[int], size: int, embedding: nn.Module | None) -> None:
         super().__init__()
         self.shape, self.embedding = shape, deepcopy(embedding)
+        self.power = PowerTransform(self._scaled_apart())
         for end in ("low", "high"):
-            self.register_buffer(end, torch.zeros(shape if embedding is None else (), dtype=torch.float64))
+            self.register_buffer(end, torch.zeros(self._scaled_apart(), dtype=torch.float64))
         self.register_buffer("centre", torch.zeros((), dtype=torch.float64))
         self.register_buffer("spread", torch.ones((), dtype=torch.float64))
         self.register_buffer("varies", torch.ones(size, dtype=torch.bool))
@@ -70,22 +75,55 @@ class Summaries(nn.Module):
         self.eval()
 
     @classmethod
-    def of(cls, x: Tensor, embedding: nn.Module | None) -> "Summaries":
-        """Summaries for simulations like `x`, whose embedding is yet to be trained."""
-        summaries = cls(list(x.shape[1:]), 0, embedding)
-        summaries.centre, summaries.spread = x.mean(), x.std().clamp(min=1e-300)
-        least, most = x.aminmax(dim=0 if embedding is None else None)
-        summaries.low, summaries.high = 2 * least - most, 2 * most - least
-        return summaries
+    def of(cls, x: Tensor, embedding: nn.Module | None) -> Self:
+        """Summaries for simulations shaped like `x`, which are yet to be fitted."""
+        return cls(list(x.shape[1:]), 0, embedding)
+
+    @staticmethod
+    def read(name: str, x: Any) -> Tensor:
+        """A user's simulations as one tensor."""
+        return as_numbers(name, x)
+
+    @staticmethod
+    def succeeded(x: Tensor) -> Tensor:
+        """Whether each simulation is finite, (n,)."""
+        return x.reshape(len(x), -1).isfinite().all(1)
+
+    @staticmethod
+    def join(parts: Sequence[Tensor]) -> Tensor:
+        """Batches of simulations as one."""
+        if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+            raise InputError(
+                f"Simulations must have one shape, not {sorted(shapes)}. For a varying number of events, "
+                "give embedding=SetEncoder(features)."
+            )
+        return torch.cat(list(parts))
+
+    def fit_scale(self, x: Tensor, z: Tensor | None) -> None:
+        """Find the simulations' range and scale and, given their parameters, their powers."""
+        if z is not None:
+            self.power.fit(x, z)
+        x = self.power(x)
+        self.centre, self.spread = x.mean(), x.std().clamp(min=1e-300)
+        self._set_range(*x.aminmax(dim=0 if self.embedding is None else None))
+
+    @property
+    def n_entries(self) -> int:
+        return math.prod(self.shape)
+
+    def entries(self, x: Tensor) -> Tensor:
+        """What describes each simulation before any embedding, (n, n_entries)."""
+        return self.power(x).reshape(len(x), -1)
 
     def scaled(self, x: Tensor) -> Tensor:
-        return ((x - self.centre) / self.spread).float()
+        """What an embedding is given."""
+        return ((self._bounded(x) - self.centre) / self.spread).float()
 
     @torch.no_grad()
     def vectors(self, x: Tensor) -> Tensor:
         if self.embedding is None:
-            return x.reshape(len(x), -1)
-        vectors = torch.cat([self.embedding(self.scaled(x[rows])) for rows in chunks(len(x), ROWS_AT_ONCE)])
+            return self._bounded(x).reshape(len(x), -1)
+        vectors = torch.cat([self.embedding(self.scaled(x[rows])) for rows in chunks(len(x), self._step(x))])
         if vectors.ndim != 2 or len(vectors) != len(x):
             raise InputError(
                 f"An embedding must map {tuple(x.shape)} to (rows, size), not {tuple(vectors.shape)}."
@@ -104,17 +142,8 @@ class Summaries(nn.Module):
 
     def observations(self, x_observed: Any) -> Tensor:
         """Finite observations (n, *shape) or (n, m, *shape), as (n, m, *shape)."""
-        x = as_numbers("x_observed", x_observed)
-        shape = list(x.shape)
-        if shape[1:] == self.shape:
-            x = x[:, None]
-        elif len(shape) < 2 or shape[2:] != self.shape:
-            entry = "".join(f", {size}" for size in self.shape)
-            raise InputError(
-                f"The observations have shape {tuple(shape)}. Give (n{entry}), or (n, m{entry}) for m "
-                "observations of each parameter. A single one is x[None]."
-            )
-        if not (finite := x.isfinite().flatten(1).all(1)).all():
+        x = self._by_parameter(self.read("x_observed", x_observed))
+        if not (finite := self.succeeded(x.flatten(0, 1)).view(len(x), -1).all(1)).all():
             raise InputError(
                 f"Observations {(~finite).nonzero()[:10, 0].tolist()} hold NaN or infinity. Leave them out."
             )
@@ -122,9 +151,111 @@ class Summaries(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """From observations (n, m, *shape) to (n, m, size)."""
-        return self.vectors(x.flatten(0, 1).clamp(self.low, self.high))[:, self.varies].unflatten(
-            0, x.shape[:2]
+        return self.vectors(x.flatten(0, 1))[:, self.varies].unflatten(0, x.shape[:2])
+
+    def _by_parameter(self, x: Tensor) -> Tensor:
+        shape = list(x.shape)
+        if shape[1:] == self.shape:
+            return x[:, None]
+        if len(shape) < 2 or shape[2:] != self.shape:
+            entry = "".join(f", {size}" for size in self.shape)
+            raise InputError(
+                f"The observations have shape {tuple(shape)}. Give (n{entry}), or (n, m{entry}) for m "
+                "observations of each parameter. A single one is x[None]."
+            )
+        return x
+
+    def _scaled_apart(self) -> list[int]:
+        """The shape of the trailing axes whose entries each have their own power and range."""
+        return self.shape if self.embedding is None else []
+
+    def _set_range(self, least: Tensor, most: Tensor) -> None:
+        self.low, self.high = 2 * least - most, 2 * most - least
+
+    def _bounded(self, x: Tensor) -> Tensor:
+        return self.power(x).clamp(self.low, self.high)
+
+    def _step(self, x: Tensor) -> int:
+        return ROWS_AT_ONCE
+
+
+class SetSummaries(Summaries):
+    """Summaries of experiments, (n, events, features), in which an event that is NaN throughout is padding.
+
+    Each feature has its own power, range and scale. `shape` is that of one event.
+    """
+
+    def __init__(self, shape: list[int], size: int, embedding: nn.Module | None) -> None:
+        super().__init__(shape, size, embedding)
+        self.centre, self.spread = torch.zeros_like(self.low), torch.ones_like(self.low)
+
+    @classmethod
+    def of(cls, x: Tensor, embedding: nn.Module | None) -> Self:
+        return cls(list(x.shape[2:]), 0, embedding)
+
+    @staticmethod
+    def read(name: str, x: Any) -> Tensor:
+        """From (n, events, features), (n, events), or a list of n arrays of any numbers of events."""
+        if isinstance(x, list | tuple) and x:
+            if empty := [i for i, events in enumerate(x) if not np.size(events)]:
+                raise InputError(
+                    f"In {name}, experiments {empty[:10]} have no events. Simulate one event that stands "
+                    "for none, or give NaN to count them as failed."
+                )
+            return SetSummaries.join([SetSummaries.read(name, as_numbers(name, each)[None]) for each in x])
+        x = as_numbers(name, x)
+        if x.ndim not in (2, 3):
+            raise InputError(f"{name} must be (experiments, events, features), not {tuple(x.shape)}.")
+        return x.reshape(*x.shape[:2], -1)
+
+    @staticmethod
+    def succeeded(x: Tensor) -> Tensor:
+        """Whether each experiment has events, all of them finite."""
+        finite = x.isfinite().all(2)
+        return (finite | x.isnan().all(2)).all(1) & finite.any(1)
+
+    @staticmethod
+    def join(parts: Sequence[Tensor]) -> Tensor:
+        most = max(part.shape[1] for part in parts)
+        return Summaries.join(
+            [nn.functional.pad(part, (0, 0, 0, most - part.shape[1]), value=math.nan) for part in parts]
         )
+
+    def fit_scale(self, x: Tensor, z: Tensor | None) -> None:
+        if z is not None:
+            self.power.fit(x, z)
+        events = self.power(x[~x[..., 0].isnan()])
+        self.centre, self.spread = events.mean(0), events.std(0).clamp(min=1e-300)
+        self._set_range(*events.aminmax(dim=0))
+
+    @property
+    def n_entries(self) -> int:
+        return 2 * self.shape[0] + 1
+
+    def entries(self, x: Tensor) -> Tensor:
+        """Each feature's mean and standard deviation, and the logarithm of the number of events."""
+        x = self.power(x)
+        means, counts = x.nanmean(1), (~x[..., :1].isnan()).sum(1)
+        return torch.cat([means, (x - means[:, None]).square().nanmean(1).sqrt(), counts.to(x).log()], 1)
+
+    def _by_parameter(self, x: Tensor) -> Tensor:
+        if list(x.shape[2:]) != self.shape:
+            raise InputError(
+                f"The observations have shape {tuple(x.shape)}. Give (n, events, {self.shape[0]}). "
+                "A single experiment is x[None]."
+            )
+        return x[:, None]
+
+    def _scaled_apart(self) -> list[int]:
+        return self.shape
+
+    def _step(self, x: Tensor) -> int:
+        return EVENTS_AT_ONCE // x.shape[1]
+
+
+def summaries_for(embedding: nn.Module | None) -> type[Summaries]:
+    """The kind of summaries that an embedding declares that it needs."""
+    return SetSummaries if getattr(embedding, "takes_sets", False) else Summaries
 
 
 class InputScaler(Float64Buffers):

@@ -25,6 +25,7 @@ from torchregress.metrics.posteriors import (
     sbc_uniformity_pvalue,
     simulation_based_calibration_ranks,
     tarp_coverage,
+    typicality_pvalue,
 )
 from torchregress.metrics.scores import (
     cde_loss,
@@ -122,6 +123,7 @@ __all__ = [
     "sbc_uniformity_pvalue",
     "simulation_based_calibration_ranks",
     "tarp_coverage",
+    "typicality_pvalue",
     "worst_slab_coverage",
 ]
 

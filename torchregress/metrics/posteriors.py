@@ -16,6 +16,9 @@ from torchregress.distributions.priors import on_cpu
 LEAST_EXPECTED = 5
 """The count that each bin must expect, for Pearson's statistic to follow χ²."""
 
+MOST_COMPARED, NEIGHBOURS = 2000, 5
+ROWS_TO_WHITEN, RIDGE = 3, 1e-3
+
 
 def simulation_based_calibration_ranks(
     posterior_samples: Tensor, true_values: Tensor, *, dim: int = -1
@@ -188,6 +191,39 @@ def c2st(reference: Tensor, draws: Tensor, *, folds: int = 5, seed: int = 0) -> 
     classifier = MLPClassifier((10 * both.shape[1],) * 2, max_iter=10_000, random_state=seed)
     splits = StratifiedKFold(folds, shuffle=True, random_state=seed)
     return float(cross_val_score(classifier, both.numpy(), [0] * count + [1] * count, cv=splits).mean())
+
+
+def typicality_pvalue(simulations: Tensor, observed: Tensor) -> float:
+    """The p-value of the hypothesis that an observation is one more draw of the simulations.
+
+    It is the rank of the observation's distance to its nearest neighbours among those of the simulations.
+    All are whitened and judged alike, so the test is exact whatever their distribution. With simulations of
+    the prior it tests the model, and with simulations of a posterior's draws it is a predictive check.
+
+    Args:
+        simulations: Shape (N, ...). At most 2000 are used. The least p-value is 1 / (N + 1).
+        observed: Shape (...).
+
+    Examples:
+        >>> typicality_pvalue(torch.randn(999, 3), torch.tensor([0.0, 9.0, 0.0]))
+        0.001
+    """
+    simulations, observed = _finite("simulations", simulations), _finite("observed", observed)
+    if not simulations.ndim or simulations.shape[1:] != observed.shape:
+        raise InputError(
+            f"An observation of shape {tuple(observed.shape)} is not one of simulations of shape "
+            f"{tuple(simulations.shape)}."
+        )
+    rows = torch.randperm(len(simulations), generator=torch.Generator().manual_seed(0))[:MOST_COMPARED]
+    x = torch.cat([observed[None], simulations[rows]]).reshape(len(rows) + 1, -1)
+    x = (x - x.mean(0)) / _spread(x)
+    if len(x) >= ROWS_TO_WHITEN * x.shape[1]:
+        # An observation can be ordinary in each entry, and yet break a relation among them.
+        root = torch.linalg.cholesky(x.T @ x / len(x) + RIDGE * torch.eye(x.shape[1]))
+        x = torch.linalg.solve_triangular(root, x.T, upper=False).T
+    nearest = torch.cdist(x, x).topk(min(NEIGHBOURS + 1, len(x)), largest=False).values.sum(1)
+    # Equal rows must tie, whatever the rounding of their distances.
+    return int((nearest >= nearest[0] - 1e-5).sum()) / len(x)
 
 
 def _spread(values: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from torchregress.tables import Encoder
 
 FORMAT_VERSION = 2
 
-_FORMATS = {"model": "torchregress", "checkpoint": "torchregress checkpoint"}
+_FORMATS = {"model": "torchregress", "checkpoint": "torchregress checkpoint", "rounds": "torchregress rounds"}
 
 
 def save_model(model: Model, path: str | os.PathLike[str], **more: Any) -> None:

@@ -107,7 +107,7 @@ def write_report(
         tiles=_tiles(evidence, metrics or {}),
         regions=_regions(evidence),
         sections=[(each, [embed(draw()) for draw in each.plots]) for each in evidence.sections],
-        figures=[(name, _text(value)) for name, value in (metrics or {}).items()],
+        figures=[(name, as_text(value)) for name, value in (metrics or {}).items()],
         notes=list(dict.fromkeys([*notes, *_entry_notes(evidence)])),
     )
     return findings
@@ -168,7 +168,7 @@ def _tiles(evidence: Evidence, metrics: Mapping[str, Any]) -> list[tuple[str, st
     return [*tiles, ("Test rows", f"{metrics.get('n_test', len(evidence.y)):,}", calibration)]
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return "–" if value is None else number(value) if isinstance(value, float) else str(value)
 
 

@@ -21,6 +21,7 @@ from torchregress.cli.provenance import choice_name, code_digest, job_name, prov
 from torchregress.cli.suites.base import GridSuite, Job, Suite
 from torchregress.cli.suites.contrastive import ContrastiveSuite
 from torchregress.cli.suites.known_truth import MultivariateSuite, PathologySuite
+from torchregress.cli.suites.simulators import SimulatorSuite
 from torchregress.cli.train import launch
 from torchregress.methods.config import Spec, TrainerConfig
 from torchregress.methods.devices import shared
@@ -28,7 +29,15 @@ from torchregress.methods.fitting import reproducible
 from torchregress.methods.training import Stages
 from torchregress.report import write_suite_report
 
-__all__ = ["ContrastiveSuite", "GridSuite", "MultivariateSuite", "PathologySuite", "Suite", "run_suite"]
+__all__ = [
+    "ContrastiveSuite",
+    "GridSuite",
+    "MultivariateSuite",
+    "PathologySuite",
+    "SimulatorSuite",
+    "Suite",
+    "run_suite",
+]
 
 
 def run_suite(spec: Spec, folder: RunFolder, in_sweep: bool = False) -> None:
