@@ -108,6 +108,12 @@ def test_a_random_walk_is_seldom_taken_for_a_trend():
     assert np.sqrt(np.mean(np.square(trend.slopes))) * 100 < 3
 
 
+def test_intervals_start_from_the_latest_errors_if_those_have_grown():
+    X, rng = table(1500)
+    y = rng.normal(size=1500) * np.where(np.arange(1500) < 1050, 1, 2)
+    assert coverage(fitted(X, y, "mse", seen=1200), X[1200:], y[1200:]) > 0.85
+
+
 def test_the_calendar_is_a_feature():
     hours = np.arange(24 * 35)
     X = pd.DataFrame({"day": pd.Timestamp("2022-01-03") + pd.to_timedelta(hours, "h")})

@@ -57,7 +57,12 @@ def test_the_report_has_a_backtest_over_time_and_by_horizon(run):
     metrics, page = json.loads((run / "metrics.json").read_text()), (run / "report.html").read_text("utf-8")
     assert metrics["n_test"] == 80 and metrics["box_coverage"] < 0.5 < 0.7 < metrics["updated_coverage"]
     assert metrics["updated_width"] > 2 * metrics["box_width"]
-    for words in ("Plot: Backtest", "horizon or target", "drift alarm was raised at 2023-0"):
+    for words in (
+        "Plot: Backtest",
+        "needs its updates",
+        "horizon or target",
+        "drift alarm was raised at 2023-0",
+    ):
         assert words in page
 
 

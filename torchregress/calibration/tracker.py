@@ -108,7 +108,8 @@ class Tracker(nn.Module):
             movable: Whether to follow each target's bias and size, (d,).
             symmetric: Whether the predictions are points.
             replay: Whether each row was predicted after the outcome of the one before. Otherwise all were
-                predicted at once, and the bias starts at zero.
+                predicted at once, and the bias starts at zero. The size then starts at the history's, or at
+                that of its latest rows if they are surely worse.
         """
         values = residuals.numpy(force=True)
         sizes = np.minimum(np.abs(values), np.quantile(np.abs(values), _WINSORISED, axis=0, method="higher"))
@@ -117,10 +118,13 @@ class Tracker(nn.Module):
         values, sizes = values / self.unit, sizes / self.unit
         members, latest = dict(_by_group(groups, len(values))), {}
         bias, size = np.zeros_like(values), np.ones_like(values)
+        growth = _growth(sizes)
         for label, rows in members.items():
             own = (sizes[rows].sum(0) + _PRIOR_ROWS) / (len(rows) + _PRIOR_ROWS)
             moments = Moments.start(own if len(members) > 1 else np.ones_like(own))
             size[rows] = moments.size
+            if not replay:
+                moments = Moments.start(growth * moments.size)
             for row in rows[-_REPLAYED:] if replay else ():
                 bias[row], size[row] = moments.bias, moments.size
                 moments = moments.updated(values[row, None], moments)
@@ -260,6 +264,12 @@ class Tracker(nn.Module):
     def _corrections(self, bias: np.ndarray, size: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
         bias, size = np.where(self.movable, bias * self.unit, 0), np.where(self.movable, size, 1)
         return torch.from_numpy(bias).to(device), torch.from_numpy(size).to(device)
+
+
+def _growth(sizes: np.ndarray) -> np.ndarray:
+    """How many times their mean the last quarter of sizes, (n, d), surely are: at least 1, (d,)."""
+    latest = sizes[-math.ceil(len(sizes) / 4) :]
+    return np.maximum(latest.mean(0) - 2 * sizes.std(0) / math.sqrt(len(latest)), 1)
 
 
 def _by_group(groups: Any, n: int) -> Iterator[tuple[str, np.ndarray]]:

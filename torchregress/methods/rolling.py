@@ -58,6 +58,9 @@ def fit_rolling(
         result = fit(method, data.only(training), stages)
         # Encoded as new rows are, since cross-fitted inputs would tell equal rows apart.
         timeline = Timeline.of(as_batch(rows[training], result.model.encoder))
+        if data.rest is not None:
+            # A sample does not show where each series ends.
+            timeline = replace(timeline, floor=max(timeline.last.values()))
         result.model = ForecastModel.following(result.model, timeline)
         result.model.fit_trend(result.data.seen)
         return result

@@ -20,6 +20,7 @@ class Timeline:
         unique: Whether training had one row for each series and time, so that a second is a copy.
         recurring: Whether training had rows that agree in everything, so that those are no copies.
         last: By label.
+        floor: A time up to which every series counts as seen.
 
     Examples:
         >>> rows = {"x": torch.zeros(3, 1), "y": torch.zeros(3, 1), "time": torch.tensor([1.0, 2.0, 3.0])}
@@ -32,6 +33,7 @@ class Timeline:
     unique: bool
     recurring: bool
     last: dict[str, float]
+    floor: float = -np.inf
 
     @classmethod
     def of(cls, rows: Batch) -> Self:
@@ -50,7 +52,8 @@ class Timeline:
     def stale(self, rows: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Which rows are no later than their series' last time, and which others copy an earlier one."""
         keys = self._keys(rows)
-        early = keys["time"].to_numpy() <= np.array([self.last.get(each, -np.inf) for each in keys["series"]])
+        seen = np.maximum([self.last.get(label, -np.inf) for label in keys["series"]], self.floor)
+        early = keys["time"].to_numpy() <= seen
         if self.recurring:
             return early, np.zeros_like(early)
         return early, ~early & (keys.duplicated().to_numpy() if self.unique else self._copies(rows))

@@ -61,6 +61,8 @@ def _judge_coverage(evidence: Evidence) -> Finding:
     if possibly < low:
         if evidence.n_calibration is None:
             return failed(f"{text} They are not calibrated: train with calibration=auto.")
+        if evidence.updatable:
+            return failed(f"{text} The data have drifted, so the model needs its updates: see the backtest.")
         return failed(
             f"{text} The test rows seem to differ from the calibration rows: calibrate on rows like them."
         )
