@@ -8,6 +8,7 @@ nav:
   - tables.md
   - methods.md
   - sls.md
+  - forecasting.md
   - tariffs.md
   - lifetimes.md
   - redshifts.md

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from benchmarks import __main__ as command
-from benchmarks import interfaces, own_backbone, peers, regions
+from benchmarks import drift, interfaces, own_backbone, peers, regions
 
 
 def test_the_command_prints_and_writes_rows_and_skips_what_lacks_data(tmp_path, capsys):
@@ -70,3 +70,11 @@ def test_peers_find_the_known_region_of_normal_noise(peer, area):
     covered, log_volume = peer(x, y, 0).judge(x_new, y_new)
     assert covered.mean() == pytest.approx(0.9, abs=0.03)
     assert np.exp(log_volume.mean()) == pytest.approx(area, rel=0.12)
+
+
+def test_online_methods_are_compared_on_the_same_series():
+    _, forecasts, y = list(drift.simulated(250))[1]
+    methods = {name: drift.METHODS[name] for name in ("OnlineConformal", "MAPIE's EnbPI")}
+    ours, theirs = drift.compared("level shifts", forecasts, y, methods)
+    assert ours["score"] == 1 < theirs["score"] and ours["coverage"] == pytest.approx(0.9, abs=0.03)
+    assert drift.interval_score(np.zeros(2), np.ones(2), np.array([0.5, 2])) == pytest.approx(11)

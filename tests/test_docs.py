@@ -52,6 +52,11 @@ def test_commands(page, folder):
         area = rng.uniform(20, 80, 150)
         target = {"score" if name == "exams" else "price": area + rng.uniform(-9, 9, 150)}
         pd.DataFrame({"id": range(150), "area": area} | target).to_csv(f"{name}.csv", index=False)
+    days = pd.DataFrame(
+        {"date": pd.date_range("2024-01-01", periods=100).repeat(2), "shop": 100 * ["a", "b"]}
+    )
+    for name, rows in {"sales": days[:180], "outcomes": days[180:198], "tomorrow": days[198:]}.items():
+        rows.assign(sold=rng.normal(50, 5, len(rows))).to_csv(f"{name}.csv", index=False)
     for arguments in commands(page):
         if any(word in " ".join(arguments) for word in COMPOSED_ONLY):
             with initialize_config_dir(str(CONFIGS), version_base="1.3"):
