@@ -140,7 +140,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         """Split the rows, train and calibrate. It writes no files and prints nothing.
 
         Args:
-            y: Targets, (n,) or (n, d). A row that lacks any of them is left out.
+            y: Targets, (n,) or (n, d). A row that lacks some of them (NaN) trains on the others.
             sample_weight: Each row's weight in the loss. A row of weight 0 is left out.
             groups: Rows of one group never straddle two splits. With a time, each group is a series instead.
             exposure: What a count or an amount is proportional to. One number serves all rows.
@@ -614,7 +614,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         spellings = None if model.encoder is None else model.encoder.spellings
         features, roles = with_timing(model, features, roles)
         parts = as_parts(features, y, model.targets, **roles)
-        rows = _select(parts, self._codes, spellings, screened, stacklevel=4)
+        rows = _select(parts, self._codes, spellings, screened, complete=True)
         if len(rows.targets) != len(model.targets):
             raise InputError(f"y has {len(rows.targets)} targets, but the model predicts {model.targets}.")
         rows.targets = list(model.targets)
@@ -625,12 +625,18 @@ class Regressor(RegressorMixin, BaseEstimator):
 
 
 def _select(
-    parts: Parts, codes: list[float] | None, spellings: Any = None, screened: bool = True, stacklevel: int = 3
+    parts: Parts,
+    codes: list[float] | None,
+    spellings: Any = None,
+    screened: bool = True,
+    complete: bool = False,
 ) -> Rows:
     """The rows that count. Unless the user has declared codes, missing targets may come as a surprise."""
     parts = parse_outcomes(parts, spellings)
-    rows = labelled_rows(parts, codes, screened)
+    rows = labelled_rows(parts, codes, screened, complete)
     if not codes and (count := len(weighted(parts)["features"]) - len(rows)):
+        # Rows to train on come straight from `fit`, and the others through one more call.
+        stacklevel = 4 if complete else 3
         warnings.warn(f"Left out {count:,} rows in which a target is missing (NaN).", stacklevel=stacklevel)
     return rows
 

@@ -1,5 +1,7 @@
 """The base learners, against the libraries and closed forms that they must agree with."""
 
+from dataclasses import replace
+
 import lightgbm
 import numpy as np
 import pytest
@@ -19,7 +21,15 @@ TREES = {"num_iterations": 30, "num_leaves": 12, "max_depth": 6, "min_data_in_le
 
 def problem(x, y, folds=4, weight=None):
     held_out = torch.arange(len(x))[:, None] % 5 == torch.arange(folds)
-    return Problem(x, y.reshape(len(x), -1), torch.ones(len(x)) if weight is None else weight, held_out)
+    y = y.reshape(len(x), -1)
+    return Problem(x, y, torch.ones(len(x)) if weight is None else weight, held_out, torch.ones_like(y))
+
+
+def test_trees_ignore_the_stand_ins_for_missing_targets():
+    x, observed = torch.linspace(0, 1, 400)[:, None], torch.arange(400)[:, None] % 3 == 0
+    rows = replace(problem(x, x.where(observed, 50)), observed=observed.float())
+    forest, held_out = fit_trees(rows, TREES | {"learning_rate": 0.3, "objective": "l2"}, 1)
+    assert (forest(x) - x).abs().max() < 0.1 and rows.errors(held_out) < 0.5
 
 
 def error(learned, x, y):

@@ -144,8 +144,9 @@ def test_both_fronts_say_which_rows_lack_one_of_two_targets(table):
     table["z"] = -table.y - table.index % 3
     table.loc[:9, "y"] = table.loc[6:19, "z"] = np.nan
     notes = Roles(target=["y", "z"]).select(table).notes
-    assert notes[0].startswith("Left out 4 of 400") and "16 of 400 rows, which have only some" in notes[1]
-    with pytest.warns(UserWarning, match="Left out 20 rows"):
+    assert notes == ["Left out 4 of 400 rows, which have no target."]
+    assert "16 of 400 rows, which have only" in Roles(target=["y", "z"]).select(table, complete=True).notes[1]
+    with pytest.warns(UserWarning, match="Left out 4 rows"):
         model = Regressor("gaussian", options=LINEAR).fit(table[["x"]], table[["y", "z"]])
     assert set(notes) <= set(model.notes_)
 

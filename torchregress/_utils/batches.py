@@ -16,6 +16,9 @@ Where given, there are also `weight`, `exposure`, `entry` and `propensity`, (n,)
 In the user's units a batch may hold `group`, a NumPy array of labels, `time`, and `row`, each row's position
 in its table. In training units it holds `member_weight`, (n, members): the row's weight for each member of
 the ensemble, which is zero where that member validates on the row.
+
+A row may lack some of several targets. In the user's units those are NaN. In training units they hold
+stand-ins, and `observed`, (n, d), is 0 there and 1 elsewhere.
 """
 
 
@@ -35,6 +38,17 @@ def take(batch: Batch, rows: Tensor | slice) -> Batch:
         name: value[rows if isinstance(value, Tensor) or isinstance(rows, slice) else rows.cpu().numpy()]
         for name, value in batch.items()
     }
+
+
+def is_complete(batch: Batch) -> Tensor:
+    """Whether each row has all its targets, (n,)."""
+    return (batch["observed"] > 0 if "observed" in batch else ~batch["y"].isnan()).all(1)
+
+
+def complete(batch: Batch) -> Batch:
+    """The rows that have all their targets."""
+    kept = is_complete(batch)
+    return batch if kept.all() else take(batch, kept)
 
 
 def subsample(batch: Batch, limit: int) -> Batch:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchregress._utils.errors import InputError, unknown
 from torchregress._utils.numerics import bisect
+from torchregress._utils.precision import has_float64
 
 _TINY = 4
 """Up to this many targets, arithmetic on single entries is several times quicker than matrix routines."""
@@ -102,6 +103,21 @@ def total(values: Tensor) -> Tensor:
 def log_det(factors: Tensor) -> Tensor:
     """log det L for triangular factors: (..., d, d) to (...)."""
     return total(factors.diagonal(dim1=-2, dim2=-1).contiguous().log())
+
+
+def decoupled(covariance: Tensor, observed: Tensor) -> Tensor:
+    """Covariances, (..., d, d), under which a Gaussian's density is that of the `observed` entries alone.
+
+    Each of the others becomes independent, with variance 1/2π. So at its mean it has a density of exactly 1.
+    """
+    eye = torch.eye(covariance.shape[-1]).to(covariance)
+    return covariance.where(observed[..., None] & observed[..., None, :], eye / (2 * math.pi))
+
+
+def marginal_factors(factors: Tensor, observed: Tensor) -> Tensor:
+    """The lower triangles L, with LᵀL = Σ⁻¹, once each Σ is `decoupled`."""
+    roots = invert(factors.double() if has_float64(factors.device) else factors)
+    return invert(torch.linalg.cholesky_ex(decoupled(roots @ roots.mT, observed)).L).to(factors)
 
 
 def invert(factors: Tensor) -> Tensor:

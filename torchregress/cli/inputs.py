@@ -163,7 +163,7 @@ def read_outcomes(source: str, model: TableModel, columns: dict[str, Any], layou
     roles.id = []
     table = InputTable.open(source, model, model.encoder, roles, outcomes, layout)
     roles.features = table.header.require(model.encoder.columns)
-    rows = roles.select(pd.concat(table.batches(outcomes)))
+    rows = roles.select(pd.concat(table.batches(outcomes)), complete=True)
     if model.method.covers != "weight":
         rows.extras.pop("weight", None)
     rows.notes[:0] = table.notes

@@ -17,7 +17,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from torchregress._utils import configs
-from torchregress._utils.batches import Batch, chunks, size, take
+from torchregress._utils.batches import Batch, chunks, complete, size, take
 from torchregress._utils.configs import imports
 from torchregress._utils.errors import InputError
 from torchregress._utils.loaders import shard
@@ -41,6 +41,7 @@ from torchregress.model import Model
 from torchregress.model.storage import save_model, saved_options
 from torchregress.model.table import TableModel
 from torchregress.report import report_model
+from torchregress.report.evaluation import complete_rows
 from torchregress.report.findings import Finding, Verdict, first_remedy, number, suggestion
 from torchregress.tables import Rows, write_batches
 
@@ -84,6 +85,7 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
         if test is not None:
             with folder.writing(folders.PREDICTIONS) as draft:
                 write_batches(draft, predictions)
+        if test is not None and complete_rows(test).any():
             with seeded_run(config), folder.writing(folders.REPORT) as draft:
                 tested = fitted.tested or fitted.model
                 metrics, findings = report_model(draft, tested, test, command, fitted.notes)
@@ -134,7 +136,7 @@ def _fit(
     data = split_data(source, method, config.trainer, rest)
     read, module = (source.notes, None) if isinstance(source, Rows) else ([], source)
     del source
-    calibrating = data.held_out("calibration", lambda batch: {"y": batch["y"]})
+    calibrating = data.held_out("calibration", lambda batch: {"y": complete(batch)["y"]})
     targets = np.empty(0) if calibrating is None else calibrating["y"].numpy()
     if not is_table(config.dataset):
         stages.require_same_rows(zlib.crc32(np.sort(targets, axis=None).tobytes()))

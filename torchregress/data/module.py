@@ -12,6 +12,7 @@ from torchregress._utils.errors import InputError
 from torchregress.data.splits import TensorSplits
 from torchregress.data.streaming import Remainder
 from torchregress.model import Model
+from torchregress.model.checks import require_observed
 from torchregress.model.coefficients import standard_errors
 from torchregress.model.table import TableModel, as_batch, fingerprints
 from torchregress.tables import Encoder, Rows, linear_encoder, require_distinct_groups, split_rows
@@ -28,7 +29,7 @@ class RegressionDataModule(TensorSplits):
         rows: The table. If it has `inputs`, those stand in place of its encoded features.
         rest: The other rows of a table too large for memory, of which `rows` are a sample. They only train.
         coverage: The coverage that the calibration rows must be enough for.
-        test_fraction, validation_fraction, folds, calibrate, seed: As in `split_rows`.
+        test_fraction, validation_fraction, folds, calibrate, complete, seed: As in `split_rows`.
         by_group: Whether each group gets its own threshold, and so runs through every part.
         linear: Whether to encode for a linear model, whose coefficients keep their meaning.
         base: That model's base levels, as for `backbone.base`.
@@ -54,6 +55,7 @@ class RegressionDataModule(TensorSplits):
         validation_fraction: float = 0.1,
         folds: int = 1,
         calibrate: bool = True,
+        complete: bool = False,
         by_group: bool = False,
         linear: bool = False,
         base: object = None,
@@ -75,9 +77,12 @@ class RegressionDataModule(TensorSplits):
             folds=folds,
             calibrate=calibrate,
             divided=by_group,
+            complete=complete,
             seed=seed,
         )
         seen, self.calibration, self.test = rows[split.train], rows[split.calibration], rows[split.test]
+        if seen.y is not None:
+            require_observed(torch.tensor(seen.y), rows.targets)
         encode: Callable[..., Encoder] = partial(linear_encoder, base=base) if linear else Encoder.fit
         self.encoder = encode(seen.features, seen.y, **rows.timing) if rows.inputs is None else None
         if self.encoder is not None:

@@ -55,18 +55,19 @@ class Remainder:
         """The rows that may train, and their folds, so that the sample's split holds for the whole file.
 
         A row is not later than the sample's training rows, or without a time stays with its group. It has
-        one of their labels in the split column.
+        one of their labels in the split column. It may lack some targets if any of them does.
         """
         fold = np.full(len(sample), -2)
         fold[split.train] = split.fold
         plain = sample[fold == -1] if (fold == -1).any() else sample[split.train]
         whole = sample.group is not None and sample.time is None
         groups = pd.Series(fold).groupby(sample.group).first() if whole else None
+        partial = not sample.complete[split.train].all()
         for rows in self._rows():
             folds = np.full(len(rows), -1)
             if groups is not None:
                 folds = groups.reindex(rows.group, fill_value=-1).to_numpy()
-            allowed = folds != -2
+            allowed = (folds != -2) & (rows.complete | partial)
             if rows.time is not None and plain.time is not None:
                 allowed &= rows.time <= plain.time.max()
             if rows.split is not None and plain.split is not None:

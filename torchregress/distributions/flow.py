@@ -127,9 +127,16 @@ class Whitening:
         return scaled + torch.einsum("...ij,...j->...i", self.shear, scaled)
 
     def colour(self, white: Tensor) -> Tensor:
-        eye = torch.eye(white.shape[-1]).to(white)
-        inverse = torch.linalg.solve_triangular(self.shear + eye, eye, upper=False)
-        return self.loc + self.log_scale.exp() * torch.einsum("...ij,...j->...i", inverse, white)
+        return self.loc + self.log_scale.exp() * torch.einsum("...ij,...j->...i", self._unshear(), white)
+
+    def covariance(self) -> Tensor:
+        """That of y if u is standard normal, (..., d, d). A little is added, so that it can be inverted."""
+        root = self.log_scale.exp()[..., None] * self._unshear()
+        return root @ root.mT + 1e-5 * root.square().sum(-1).diag_embed()
+
+    def _unshear(self) -> Tensor:
+        eye = torch.eye(self.loc.shape[-1]).to(self.shear)
+        return torch.linalg.solve_triangular(self.shear + eye, eye, upper=False)
 
 
 def covariance_root(rows: Tensor, weights: Tensor | None = None, floor: float = 1e-6) -> Tensor:

@@ -20,7 +20,7 @@ from torchregress.losses.noise import (
     shrunk,
     symmetric_root,
 )
-from torchregress.losses.objective import Network
+from torchregress.losses.objective import Network, masked
 from torchregress.losses.point import MSELoss, PointObjective
 from torchregress.predictions import Prediction, as_columns
 
@@ -157,6 +157,7 @@ class SIMEXObjective(PointObjective):
     """
 
     loss: "SIMEXLoss"
+    masks = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         require_errors(batch)
@@ -179,7 +180,8 @@ class SIMEXObjective(PointObjective):
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         y = batch["y"].unsqueeze(-2)
-        errors = (outputs.unflatten(-1, (-1, y.shape[-1]))[..., 1:, :] - y).square().sum(-1)
+        squares = (outputs.unflatten(-1, (-1, y.shape[-1]))[..., 1:, :] - y).square()
+        errors = masked(squares.transpose(-2, -3), batch).sum(-1).mT
         return (errors[..., 0] + errors[..., 1:].sum(-1) / 2) / len(self.loss.lambdas)
 
     def finish(self, outputs: Tensor, batch: Batch) -> None:

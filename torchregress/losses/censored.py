@@ -19,7 +19,7 @@ from torchregress.distributions.location import (
     censored_log_prob,
 )
 from torchregress.losses.base import Likelihood, Loss, parts, same_shape, spread
-from torchregress.losses.objective import Objective, average, least_squares
+from torchregress.losses.objective import Objective, average, least_squares, masked
 from torchregress.losses.quantile import QuantileLoss, QuantileObjective
 
 _FAMILIES: dict[str, Any] = {"weibull": Weibull, "lognormal": LogNormal, "gaussian": Gaussian}
@@ -31,6 +31,7 @@ class CensoredObjective(Objective):
     """Trains on the rows' intervals. Its other steps see a finite value in each interval's place."""
 
     loss: "CensoredLoss"
+    masks = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return super().start(batch | {"y": imputed(*target_ends(batch))})
@@ -40,7 +41,7 @@ class CensoredObjective(Objective):
         values = self.loss.between(outputs, lower, upper)
         if "entry" in batch:
             values = values + self.loss.log_reached(outputs, batch["entry"][:, None].expand_as(values))
-        return values.sum(-1)
+        return masked(values, batch).sum(-1)
 
     def finish(self, outputs: Tensor, batch: Batch) -> None:
         super().finish(outputs, batch | {"y": imputed(*target_ends(batch))})

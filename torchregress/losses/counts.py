@@ -25,7 +25,7 @@ from torchregress.distributions.family import (
     clip,
 )
 from torchregress.losses.base import Likelihood, common_dtype, parts, same_shape, spread
-from torchregress.losses.objective import Network, Objective, average, least_squares
+from torchregress.losses.objective import Network, Objective, average, least_squares, masked
 
 DISPERSION_ROWS = 20_000
 
@@ -81,7 +81,8 @@ class DevianceObjective(RateObjective):
     @torch.no_grad()
     def finish(self, outputs: Tensor, batch: Batch) -> None:
         means = clip(outputs).double().exp().mean(0)
-        factor = (average(batch["y"].double(), batch) / average(means, batch)).clamp(min=1e-10)
+        actual, expected = (average(masked(each, batch), batch) for each in (batch["y"].double(), means))
+        factor = (actual / expected).nan_to_num(1).clamp(min=1e-10)
         self.loss.log_factor = factor.log().to(outputs)
         if self.loss.p != 1:
             stride = math.ceil(len(means) / DISPERSION_ROWS)
@@ -95,12 +96,18 @@ class DevianceObjective(RateObjective):
         """Each target's most likely log φ, (d,), given the log means, (n, d)."""
         from scipy.optimize import minimize_scalar
 
+        observed = masked(torch.ones_like(log_mean), batch) > 0
+
         def cost(log_dispersion: float, j: int) -> float:
             distribution = self.loss.family(log_mean[:, j], log_mean.new_tensor(log_dispersion))
-            return -average(distribution.log_density(batch["y"][:, j].double()), batch).item()
+            values = distribution.log_density(batch["y"][:, j].double())
+            return -average(values.where(observed[:, j], 0), batch).item()
 
         # The mean deviance is the estimate for small φ, and has the right units for any.
-        rough = (2 * average(self.loss.pointwise(log_mean, batch["y"]), batch)).clamp(min=1e-8).log().tolist()
+        deviance = 2 * average(masked(self.loss.pointwise(log_mean, batch["y"]), batch), batch)
+        rough = (
+            (deviance / average(observed.to(log_mean), batch)).nan_to_num(1).clamp(min=1e-8).log().tolist()
+        )
         fits = (minimize_scalar(cost, bounds=(r - 3, r + 8), args=(j,)) for j, r in enumerate(rough))
         return log_mean.new_tensor([fit.x for fit in fits])
 

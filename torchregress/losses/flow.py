@@ -6,14 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from torchregress._utils.batches import Batch
+from torchregress._utils.batches import Batch, is_complete
 from torchregress._utils.errors import InputError
 from torchregress._utils.layers import for_members, one_member
+from torchregress._utils.linalg import decoupled
 from torchregress._utils.registry import register
 from torchregress.distributions.flow import FlowLaw, Whitened, create_flow_model
 from torchregress.distributions.law import Law
 from torchregress.losses.base import Call, Loss, same_shape
-from torchregress.losses.objective import Objective
+from torchregress.losses.gaussian import joint_nll
+from torchregress.losses.objective import Objective, masked
 from torchregress.predictions import Prediction
 
 
@@ -27,9 +29,13 @@ class NetworkLoss(Loss):
 
 
 class FlowObjective(Objective):
-    """Starts from a linear Gaussian model, and trains the flow on the residuals that the outputs whiten."""
+    """Starts from a linear Gaussian model, and trains the flow on the residuals that the outputs whiten.
+
+    A flow has no marginals. So a row that lacks a target is scored by the Gaussian that the outputs describe.
+    """
 
     loss: "NormalizingFlowLoss"
+    masks = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         slopes, intercepts = Whitened.start(batch["x"], batch["y"], batch.get("weight"))
@@ -41,7 +47,11 @@ class FlowObjective(Objective):
         members = Whitened(self.loss.flow, outputs, batch["y"].shape[-1])
         if "lower" in batch and batch["y"].shape[-1] == 1:
             return -members.log_prob_between(batch["lower"], batch["upper"])
-        return -members.log_prob(batch["y"])
+        joint = -members.log_prob(batch["y"])
+        if "observed" not in batch:
+            return joint
+        covariance = decoupled(members.covariance(), batch["observed"] > 0)
+        return joint.where(is_complete(batch), joint_nll(masked(batch["y"] - members.loc, batch), covariance))
 
 
 @register

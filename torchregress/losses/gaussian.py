@@ -8,10 +8,11 @@ from torch import Tensor
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
+from torchregress._utils.linalg import decoupled
 from torchregress._utils.registry import register
 from torchregress.distributions.location import LOG_2PI, Gaussian
 from torchregress.losses.base import Call, Likelihood, Loss, parts, same_shape
-from torchregress.losses.objective import Objective, average, least_squares
+from torchregress.losses.objective import Objective, average, least_squares, masked
 
 MAX_LOG_VARIANCE = 30.0
 
@@ -71,15 +72,16 @@ class BetaNLLObjective(GaussianObjective):
     """Trains on the reweighted loss, and validates on the plain likelihood, which is a proper score."""
 
     loss: "BetaNLLLoss"
+    masks = True
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         plain, factor = self.loss.terms(outputs, batch["y"].expand(*outputs.shape[:-1], -1))
         # A line search needs values that agree with gradients. With a mean factor of 1 they do wherever
         # the variance is the same in all rows, as it is in a linear model.
-        return (plain * factor / factor.mean(-2, keepdim=True)).sum(-1)
+        return masked(plain * factor / factor.mean(-2, keepdim=True), batch).sum(-1)
 
     def validation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return -self.loss.distribution(outputs).log_prob(batch["y"]).sum(-1)
+        return -masked(self.loss.distribution(outputs).log_prob(batch["y"]), batch).sum(-1)
 
 
 @register
@@ -161,8 +163,7 @@ class MultivariateGaussianLoss(Loss):
         )
         covariance = covariance_matrices + self.jitter * eye
         if mask is not None and mask.shape == target.shape:
-            # An independent target with variance 1/2π and no residual has a density of exactly 1.
-            covariance = covariance.where(mask[..., None] & mask[..., None, :], eye / (2 * math.pi))
+            covariance = decoupled(covariance, mask)
             residuals, mask = residuals.where(mask, 0), mask.any(-1)
         return self.reduce(joint_nll(residuals, covariance), mask, weights)
 

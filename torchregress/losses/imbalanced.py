@@ -200,6 +200,7 @@ class PropensityObjective(PointObjective):
     """Weights each row by the inverse of its `propensity`."""
 
     loss: "PropensityWeightedLoss"
+    masks = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if "propensity" not in batch:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError, unknown
+from torchregress._utils.linalg import decoupled
 from torchregress._utils.precision import HALF, promoted
 from torchregress._utils.registry import register
 from torchregress.distributions.ensemble import Ensemble
@@ -30,13 +31,14 @@ from torchregress.losses.noise import (
     times,
     unpack,
 )
-from torchregress.losses.objective import Network, Objective, average, least_squares
+from torchregress.losses.objective import Network, Objective, average, least_squares, masked
 
 
 class NoisyInputObjective(Objective):
     """Starts from regression calibration. Its outputs are the packed Gaussian of y given a noisy x."""
 
     loss: "NoisyInputLoss"
+    masks = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.loss.sigma_x is not None or self.loss.sigma_y is not None:
@@ -76,7 +78,9 @@ class NoisyInputObjective(Objective):
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         mean, covariance = unpack(outputs)
-        return joint_nll(batch["y"] - mean, covariance)
+        if "observed" in batch:
+            covariance = decoupled(covariance, batch["observed"] > 0)
+        return joint_nll(masked(batch["y"] - mean, batch), covariance)
 
 
 class NoisyInputLoss(Likelihood):

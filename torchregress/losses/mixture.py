@@ -6,14 +6,14 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from torchregress._utils.batches import Batch
+from torchregress._utils.batches import Batch, target_ends
 from torchregress._utils.errors import InputError, unknown
-from torchregress._utils.linalg import PrecisionFactor, invert, log_det, transform
+from torchregress._utils.linalg import PrecisionFactor, invert, log_det, marginal_factors, transform
 from torchregress._utils.registry import register
 from torchregress.distributions.flow import covariance_root
 from torchregress.distributions.mixture import GaussianMixture, mixture_log_prob
 from torchregress.losses.base import Loss, same_shape
-from torchregress.losses.objective import Objective, least_squares
+from torchregress.losses.objective import Objective, least_squares, masked
 
 Parameters = tuple[Tensor, Tensor, Tensor]
 
@@ -137,7 +137,7 @@ class AnchoredMixtureObjective(Objective):
     """Starts from a mixture of a linear fit's residuals, and scores censored rows by their intervals."""
 
     loss: "AnchoredMixtureLoss"
-    reweights = True
+    reweights = masks = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         slopes, intercepts, whitener, residuals = whitened_residuals(batch)
@@ -148,17 +148,21 @@ class AnchoredMixtureObjective(Objective):
         return slopes, torch.cat([intercepts, torch.zeros_like(intercepts), log_weights, own])
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        if "lower" not in batch:
+        if not batch.keys() & {"lower", "observed"}:
             return super().training_loss(outputs, batch)
         members = self.loss.predict(outputs.flatten(0, 1)[None])
-        ends = (batch[end].repeat(len(outputs), 1) for end in ("lower", "upper"))
-        return -members.log_prob_between(*ends).view(outputs.shape[:2])
+        if "observed" in batch:
+            seen = batch["observed"].repeat(len(outputs), 1)[:, None] > 0
+            factors = marginal_factors(members.factors, seen)
+            members = GaussianMixture(members.log_weights, members.centres.where(seen, 0), factors)
+        lower, upper = (masked(end, batch).repeat(len(outputs), 1) for end in target_ends(batch))
+        return -members.log_prob_between(lower, upper).view(outputs.shape[:2])
 
     def widest(self, outputs: Tensor, batch: Batch) -> Tensor:
         """The largest whitened error of the members' median."""
         y = batch["y"].to(outputs)
         errors = y - self.location(outputs, torch.stack(y.aminmax(dim=0))).median(0).values
-        return (errors @ self.loss.whitener.T).abs().amax(0)
+        return (masked(errors, batch) @ self.loss.whitener.T).abs().amax(0)
 
     def narrowed(self, outputs: Tensor, widest: Tensor) -> Tensor:
         """A faint component that is absurdly wide would rule the mean of a skewed target."""

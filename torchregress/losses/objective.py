@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor, nn
 
-from torchregress._utils.batches import Batch
+from torchregress._utils.batches import Batch, is_complete
 from torchregress._utils.linalg import ridge
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ class Objective:
     Attributes:
         stackable: Whether other learners may correct its locations, through `location` and `relocated`.
         reweights: Whether `relocated` reads its argument `reweighting`.
+        masks: Whether `training_loss` ignores the targets that a batch marks as not `observed`. If not, only
+            complete rows train. A subclass that overrides that method has to declare this anew.
 
     Examples:
         >>> import torch
@@ -41,6 +43,11 @@ class Objective:
 
     stackable: ClassVar[bool] = True
     reweights: ClassVar[bool] = False
+    masks: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if "training_loss" in vars(cls) and "masks" not in vars(cls):
+            cls.masks = False
 
     def __init__(self, loss: "Loss") -> None:
         self.loss = loss
@@ -85,7 +92,11 @@ class Objective:
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """What training minimises for each member and row, before the rows' weights: (members, n)."""
         y = batch["y"].expand(*outputs.shape[:-1], -1)
-        return self.loss.pointwise(outputs, y).reshape(*outputs.shape[:-1], -1).sum(-1)
+        values = self.loss.pointwise(outputs, y)
+        if "observed" in batch and values.shape != y.shape:
+            # A loss of all targets together can score complete rows only.
+            return values.reshape(*outputs.shape[:-1], -1).sum(-1).where(is_complete(batch), 0)
+        return masked(values, batch).reshape(*outputs.shape[:-1], -1).sum(-1)
 
     def validation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """What chooses the best epoch, (members, n)."""
@@ -141,6 +152,11 @@ def average(values: Tensor, batch: Batch) -> Tensor:
     if "weight" not in batch:
         return values.mean(0)
     return (batch["weight"] / batch["weight"].sum()).to(values) @ values
+
+
+def masked(values: Tensor, batch: Batch, fill: float = 0.0) -> Tensor:
+    """Values for each target, (..., n, d), with `fill` where the batch lacks that target."""
+    return values.where(batch["observed"] > 0, fill) if "observed" in batch else values
 
 
 def least_squares(batch: Batch, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torchregress._utils.batches import Batch
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import register
 from torchregress.losses.base import Loss, common_dtype, same_shape
-from torchregress.losses.objective import Objective
+from torchregress.losses.objective import Objective, masked
 from torchregress.predictions import Point, Prediction
 
 
@@ -21,7 +21,7 @@ class PointObjective(Objective):
 
     def finish(self, outputs: Tensor, batch: Batch) -> None:
         centres = outputs.detach().mean(0).unflatten(-1, (-1, batch["y"].shape[-1])).mean(-2)
-        self.loss.typical_error = robust_scale(batch["y"] - centres)
+        self.loss.typical_error = robust_scale(masked(batch["y"] - centres, batch, torch.nan))
 
 
 class PointLoss(Loss):
@@ -136,8 +136,8 @@ def as_loss(module: nn.Module) -> Loss:
 def robust_scale(residuals: Tensor) -> Tensor:
     """Each column's median absolute residual, scaled to estimate a Gaussian σ: (d,) from (n, d).
 
-    It is always positive. If most residuals vanish, the mean absolute residual stands in.
+    It ignores NaN, and is always positive. If most residuals vanish, the mean absolute residual stands in.
     """
     size = residuals.abs()
-    median, mean = 1.4826 * size.median(0).values, size.mean(0)
+    median, mean = 1.4826 * size.nanmedian(0).values, size.nanmean(0)
     return median.where(median > 1e-7 * mean, mean.where(mean > 0, 1))

@@ -24,6 +24,7 @@ class RobustObjective(PointObjective):
     """Starts from least trimmed squares, and divides residuals by that fit's robust scale."""
 
     loss: "RobustLoss"
+    masks = True
 
     def screen(self, batch: Batch) -> Batch:
         return without_levers(batch)
@@ -34,7 +35,7 @@ class RobustObjective(PointObjective):
 
     def training_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         return super().training_loss(
-            outputs / self.loss.residual_scale, {"y": batch["y"] / self.loss.residual_scale}
+            outputs / self.loss.residual_scale, batch | {"y": batch["y"] / self.loss.residual_scale}
         )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchregress._utils.batches import Batch, subsample
+from torchregress.losses.objective import masked
 from torchregress.methods.stopping import surely_lower
 from torchregress.model import Model
 from torchregress.model.stack import Stack
@@ -106,8 +107,9 @@ class _HeldOut:
         return (self.weights * self.objective.validation_loss(outputs, self.rows)).sum(0)
 
     def _error(self, locations: Tensor) -> Tensor:
-        squares = (self.weights[..., None] * (locations - self.rows["mean"]).square()).sum((0, 1))
-        return (squares / self.n + 1e-12).sqrt()
+        weights = masked(self.weights[..., None], self.rows)
+        squares = (weights * (locations - self.rows["mean"]).square()).sum((0, 1))
+        return (squares / weights.sum((0, 1)).clamp(min=1e-30) + 1e-12).sqrt()
 
     def _misfit(self, outputs: Tensor) -> Tensor:
         """The loss on the scale of a negative log-likelihood, against which priors can be weighed."""

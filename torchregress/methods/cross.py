@@ -62,7 +62,7 @@ def crosses(method: Method, data: Any, streamed: bool, effort: Effort, split: di
             )
         return False
     # This also refuses a table that is too small for any calibration.
-    few = len(split_rows(data, **split).calibration) < _scores_wanted(method, effort)
+    few = data.complete[split_rows(data, **split).calibration].sum() < _scores_wanted(method, effort)
     # Training a user's own network several times over is for the user to ask for.
     return method.strategy == "cross" or (few and not method.own_backbone)
 
@@ -108,7 +108,8 @@ def fit_cross(
     checks.check_calibrator(method, loss, censored="lower" in data.seen)
     inner, effort = replace(method, calibrate=False), stages.settings.effort
     whole = fit(inner, data, stages)
-    masks, models, refusals = data.folds(*fold_counts(len(data.known), method, effort)), [], []
+    masks, models, refusals = data.folds(*fold_counts(int(data.known.complete.sum()), method, effort)), [], []
+    masks = [fold for fold in masks if data.known.complete[fold].any()]
     for k, fold in enumerate(masks):
         with stages.within(
             f"fold {k + 1} of {len(masks)}", replace(effort, length=FOLD_EFFORT * effort.length)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchregress._utils.batches import Batch, size, split, subsample
+from torchregress._utils.batches import Batch, is_complete, size, split, subsample, take
 from torchregress.data import Batches
 from torchregress.data.splits import Sample, Splits
 from torchregress.losses import Objective
@@ -45,7 +45,7 @@ def finish(
         stacking: What gives the model its stack, and the sample the learners' predictions out of fold.
     """
     model.reset()
-    sample = sample or data.sample(lambda batch: model.scale(model.embed(batch)), model.method.members)
+    sample = sample or data.sample(model.embed, model.method.members).map(model.scale)
     _bound(model, split(sample.training, ROWS_AT_ONCE) if batches is None else batches)
     rows = subsample(sample.rows, max(START_ROWS, _FINISH_OUTPUTS // model.backbone.intercepts.numel()))
     _bound_widths(model, rows)
@@ -84,6 +84,10 @@ def _bound_widths(model: Model, rows: Batch) -> None:
 
 def _fit_window(model: Model, sample: Sample, stages: Stages) -> dict[str, Any]:
     """Train the frontier, and keep the result if it makes the validation rows' regions smaller."""
+    whole = is_complete(sample.rows)
+    sample = Sample(take(sample.rows, whole), sample.held_out[whole])
+    if not whole.any():
+        return {}
     window, validated = model.window, bool(sample.held_out.any())
     assert window is not None
     # Trees nearly reproduce their training rows, so there the window learns from the network alone.

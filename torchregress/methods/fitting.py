@@ -95,6 +95,8 @@ def split_data(
         rest: The other rows of a table too large for memory.
     """
     split = split_settings(method, settings, len(data) if isinstance(data, Rows) else None)
+    if isinstance(data, Rows) and not data.complete.all():
+        split["complete"] = not method.build_loss(1, len(data.targets)).objective_type.masks
     crossed = crosses(method, data, rest is not None, settings.effort, split)
     if isinstance(data, Rows):
         split["base"] = method.backbone.arguments.get("base") if method.linear else None

@@ -30,12 +30,14 @@ class Problem:
     Attributes:
         x, y, weight: (n, p), (n, d) and (n,).
         held_out: Whether each fold holds each row out, (n, folds). Some rows may be in none.
+        observed: 1, or 0 where `y` holds a stand-in, (n, d). Trees ignore those, and they judge no learner.
     """
 
     x: Tensor
     y: Tensor
     weight: Tensor
     held_out: Tensor
+    observed: Tensor
 
     def __getitem__(self, rows: Tensor) -> Self:
         return replace(self, **{name: value[rows] for name, value in vars(self).items()})
@@ -46,7 +48,7 @@ class Problem:
 
     def errors(self, predictions: Tensor) -> Tensor:
         """The weighted squared error of predictions (..., n, d) on the rows that are held out: (..., d)."""
-        return (self.weight * self.held_out.any(1)) @ (predictions - self.y).square()
+        return (self.weight * self.held_out.any(1)) @ (self.observed * (predictions - self.y).square())
 
 
 class Learned(NamedTuple):
@@ -218,7 +220,10 @@ def fit_trees(problem: Problem, settings: dict[str, Any], threads: int = 1) -> L
     def grow(job: tuple[int, int]) -> list[_Tree]:
         fold, target = job
         held = problem.held_out[:, fold].numpy()
-        training, own = (tables[target].subset(np.flatnonzero(rows).tolist()) for rows in (~held, held))
+        seen = problem.observed[:, target].numpy() > 0
+        # A part that has no value of the target makes do with the stand-ins.
+        parts = (rows & seen if (rows & seen).any() else rows for rows in (~held, held))
+        training, own = (tables[target].subset(np.flatnonzero(rows).tolist()) for rows in parts)
         booster = lightgbm.train(settings | {"seed": settings["seed"] + fold}, training, valid_sets=[own])
         found = booster.predict(x[held], raw_score=True, num_threads=1)
         predictions[torch.from_numpy(held), target] = torch.tensor(found, dtype=torch.float32)

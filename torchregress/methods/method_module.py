@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from torchregress._utils.batches import Batch, size
+from torchregress._utils.batches import Batch, complete, size
 from torchregress._utils.errors import InputError
 from torchregress._utils.internals import attached_trainer
 from torchregress._utils.layers import as_json_tensor, from_json_tensor
@@ -320,11 +320,15 @@ class MethodModule(RegressionModule):
 
     def _evaluate(self, stage: str, batch: Any) -> None:
         model, rows = self.fitted, self._rows(batch)
-        figures = {"loss": self.row_losses(self._scaled(rows), "validation_loss").mean()}
+        loss = self.row_losses(self._scaled(rows), "validation_loss").mean()
+        self.log(f"{stage}_loss", loss.float(), batch_size=size(rows), sync_dist=True)
+        # Every process must log the same names, so a batch without a complete row logs figures of no weight.
+        whole = complete(rows)
+        scored = whole if size(whole) else rows | {"y": rows["y"].nan_to_num(1)}
         with full_precision():
-            figures |= _figures(self._predictor(), model.embed(rows), self.trainer.state.fn != "fit")
+            figures = _figures(self._predictor(), model.embed(scored), self.trainer.state.fn != "fit")
         logged = {f"{stage}_{name}": value.float().to(self.device) for name, value in figures.items()}
-        self.log_dict(logged, batch_size=size(rows), sync_dist=True)
+        self.log_dict(logged, batch_size=size(whole), sync_dist=True)
 
 
 def _figures(model: Model, rows: Batch, calibrated: bool) -> dict[str, Tensor]:

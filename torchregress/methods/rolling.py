@@ -49,6 +49,7 @@ def fit_rolling(
     _check(method, data)
     rows, split = data.rows, data.split
     pairs = rolling_origins(rows, split, ORIGINS - bool(len(split.test))) if method.calibrate else []
+    pairs = [(earlier, later) for earlier, later in pairs if rows.complete[later].any()]
     known = np.union1d(split.train, split.calibration) if pairs else split.train
     # Test rows that the user has named never train.
     refits = len(split.test) > 0 and rows.split is None
@@ -82,7 +83,7 @@ def fit_rolling(
     if tested is not None:
         final = [*history, (copy.deepcopy(tested), _spread(data.test))]
         _finish(tested, method, copy.deepcopy(history))
-        history = final
+        history = final if data.test.complete.any() else history
     _finish(last.model, method, history)
 
     data.n_training = last.data.n_training
@@ -111,6 +112,7 @@ def _scoring_alike(method: Method, last: ForecastModel) -> Method:
 
 def _spread(rows: Rows) -> Rows:
     """As many of the rows as calibration needs, from all over their period."""
+    rows = rows[rows.complete]
     assert rows.time is not None
     order = np.argsort(rows.time, kind="stable")
     chosen = np.random.default_rng(0).permutation(len(rows))[:_ROWS_AT_AN_ORIGIN]

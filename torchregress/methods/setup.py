@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from torchregress._utils.batches import Batch, size, subsample
+from torchregress._utils.batches import Batch, complete, size, subsample
 from torchregress._utils.errors import InputError
 from torchregress.data.splits import Splits
 from torchregress.methods.penalty import with_chosen_penalty
 from torchregress.methods.start import choose_components, component_counts, fit_start
-from torchregress.model import Method, Model, Schema, checks
+from torchregress.model import Method, Model, Schema, checks, imputation
 from torchregress.model.embedding import Embedding, input_facts
 from torchregress.model.targets import Limits, fit_scaler, scale
 
@@ -61,6 +61,7 @@ class Setup:
         self.method, self.loss = method, method.build_loss(p, len(data.targets))
         checks.check_training(method, self.loss, rows, data.targets)
         self._check_held_out()
+        rows = imputation.imputed(rows)
         self.scaler, self.masses = fit_scaler(method, self.loss, rows)
         self.limits = Limits(len(data.targets))
         self.limits.fit(rows, method.constraint.inferred, extrapolates=method.linear)
@@ -77,6 +78,7 @@ class Setup:
     @property
     def notes(self) -> list[str]:
         notes = [] if self.masses is None else self.masses.describe(self.data.targets)
+        notes = notes + imputation.describe(self.sample.rows, self.data.targets)
         return (
             [*notes, checks.ENTRY_NOTE] if self.method.calibrate and "entry" in self.schema.roles else notes
         )
@@ -92,7 +94,11 @@ class Setup:
     def scaled(self, batch: Batch) -> Batch:
         """More training rows, checked, in training units."""
         checks.check_targets(self.method, self.loss, batch, self.data.targets)
-        return scale(batch, self.scaler, self.masses)
+        scaled = scale(batch, self.scaler, self.masses)
+        # Batches that are cached together must have the same entries.
+        return (
+            {"observed": torch.ones_like(scaled["y"])} | scaled if "observed" in self.sample.rows else scaled
+        )
 
     def for_a_network(self, method: Method) -> Method:
         """The method with as many components as the rows allow, if K was left open.
@@ -133,7 +139,7 @@ class Setup:
         if self.method.calibrate:
             rows = found["calibration"] or {"x": torch.zeros(0)}
             checks.check_calibration_rows(self.method, rows, self.method.coverage)
-            checks.check_rows_to_recalibrate(self.method, rows)
+            checks.check_rows_to_recalibrate(self.method, complete(rows))
 
 
 @contextmanager

@@ -36,6 +36,7 @@ TREE_ROWS, DEEP_TREE_ROWS, KERNEL_ROWS = 200_000, 2000, 2500
 ROWS_FOR_A_SLOPE = 50
 """With more rows than this for each feature, the network's linear start is as good as any penalised line."""
 
+_FITTED = ("x", "y", "weight", "observed")
 _UNSUITED_ROLES = {"lower", "entry", "x_error", "y_error"}
 
 
@@ -74,7 +75,7 @@ def stack(model: Model, sample: Sample, stages: Stages, useful: float = math.inf
     if isinstance(model.backbone, MLP) and not trains_location and len(problem.y) >= NETWORK_ROWS:
         arguments["mean_network"] = _network_arguments(model, len(problem.y), stages.settings.effort)
         network = MeanNetwork(**arguments["mean_network"])
-        targets = replace(sample, rows={"x": problem.x, "y": problem.y, "weight": problem.weight})
+        targets = replace(sample, rows={name: getattr(problem, name) for name in _FITTED})
         learned["mean_network"] = _fit_network(network, model, targets, stages, useful)
     if not learned:
         return sample
@@ -110,7 +111,8 @@ def least_squares_problem(model: Model, sample: Sample) -> Problem:
         y = y.clamp(pilot - reach, pilot + reach)
     # Members beyond the number of folds hold out the same rows again.
     firsts = sample.held_out[sample.held_out.any(1)].int().argmax(1).unique()
-    return Problem(rows["x"], y, weight / weight.mean(), sample.held_out[:, firsts])
+    observed = rows.get("observed", torch.ones_like(y))
+    return Problem(rows["x"], y, weight / weight.mean(), sample.held_out[:, firsts], observed)
 
 
 def fit_learners(problem: Problem, log_link: bool, effort: Effort, seed: int) -> dict[str, Learned]:

@@ -136,7 +136,7 @@ def _separation_prior(loss: Loss, batch: Batch) -> Callable[[Tensor], Tensor]:
     informative = batch["y"] > 0 if loss.log_link else torch.ones_like(batch["y"], dtype=torch.bool)
     if "lower" in batch and "lower" in loss.roles:
         informative = informative & batch["lower"].isfinite() & batch["upper"].isfinite()
-    factors = {}
+    informative, factors = informative & (batch.get("observed", 1) > 0), {}
     for j, rows in enumerate(informative.T):
         if rows.any() and not rows.all():
             centred = batch["x"].double() - batch["x"][rows].double().mean(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchregress._utils import configs
-from torchregress._utils.batches import Batch, size
+from torchregress._utils.batches import Batch, complete, is_complete, size
 from torchregress._utils.conformal import rows_needed
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import lookup
@@ -38,13 +38,22 @@ def check_training(method: Method, loss: Loss, rows: Batch, targets: Sequence[st
     check_calibrator(method, loss, "lower" in rows)
     _check_recalibration(method, loss, rows)
     coverage_weights(method, rows)
-    if (constant := (rows["y"] == rows["y"][:1]).all(0)).any():
+    y = rows["y"]
+    require_observed(y, targets)
+    if (constant := ((y == y.nanmedian(0).values) | y.isnan()).all(0)).any():
         name = targets[int(constant.nonzero()[0])]
         raise InputError(f"Target {name!r} is the same in all training rows: nothing to predict.")
     if "entry" in rows and len(targets) > 1:
         raise InputError("Delayed entry serves one target. Fit a model for each.")
     if "lower" in rows:
         _check_censoring(loss, rows, targets)
+
+
+def require_observed(y: Tensor, targets: Sequence[str]) -> None:
+    """Refuse a target that every training row lacks."""
+    if (absent := y.isnan().all(0)).any():
+        name = targets[int(absent.nonzero()[0])]
+        raise InputError(f"Target {name!r} is missing in all training rows. Add rows, or leave it out.")
 
 
 def check_roles(method: Method, loss: Loss, rows: Batch) -> None:
@@ -72,9 +81,13 @@ def check_targets(method: Method, loss: Loss, rows: Batch, targets: Sequence[str
     lower, upper = rows.get("lower", y), rows.get("upper", y)
     low, high = method.constraint.range(y.shape[1]).to(y)
     support, remedy = _support(loss)
+    missing = y.isnan() & ~(y.isnan().all(1, True) | lower.isfinite() | upper.isfinite())
     faults = {
-        "a target must be finite. Leave that row out": ~y.isfinite(),
-        f"{method} needs {support}. Correct it, or use {remedy}": ~loss.support.check(upper),
+        "a target must be finite. Leave that row out": ~y.isfinite() & ~missing,
+        f"{method} needs all of a row's targets. Leave that row out, or use method=mdn": (
+            missing & (not loss.objective_type.masks)
+        ),
+        f"{method} needs {support}. Correct it, or use {remedy}": ~loss.support.check(upper) & ~missing,
         "that is below the declared range. Correct it, or change constraint.low": upper < low,
         "that is above the declared range. Correct it, or change constraint.high": lower > high,
     }
@@ -97,6 +110,9 @@ def check_calibration_rows(method: Method, rows: Batch, coverage: float) -> None
     """Refuse rows too few to bound any region."""
     needed = rows_needed(1 - coverage)
     most, whose = size(rows), "got"
+    if most and not is_complete(rows).all():
+        rows = complete(rows)
+        most, whose = size(rows), "the number that have all the targets is"
     if method.by_group and most:
         names, sizes = np.unique(require_groups(rows), return_counts=True)
         most = sizes.max()
@@ -150,7 +166,7 @@ def _check_censoring(loss: Loss, rows: Batch, targets: Sequence[str]) -> None:
     lowest = getattr(loss.support, "lower_bound", -torch.inf)
     open_ends: dict[str, Tensor] = {"right": rows["upper"].isposinf(), "left": rows["lower"] <= lowest}
     for side, is_open in open_ends.items():
-        if (never_seen := is_open.all(0)).any():
+        if (never_seen := (is_open | rows["y"].isnan()).all(0)).any():
             raise InputError(
                 f"Target {targets[int(never_seen.nonzero()[0])]!r} is {side}-censored in every training row, "
                 "so nothing fixes its size. An event is 1 where the target was seen."

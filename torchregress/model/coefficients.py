@@ -17,6 +17,7 @@ from torchregress._utils.errors import InputError, check_coverage
 from torchregress.backbones import linear_outputs
 from torchregress.distributions import Law
 from torchregress.losses import Likelihood, Objective
+from torchregress.losses.objective import masked
 from torchregress.losses.point import robust_scale
 from torchregress.model.model import Model
 from torchregress.tables import Encoder
@@ -111,6 +112,7 @@ class _Fit:
         self.design = pad(self.x, (1, 0), value=1.0)
         self.null = _pseudo_inverse(self.design.T @ self.design)[1]
         self.residual_freedom = len(self.x) - self.design.shape[1] + self.null.shape[1]
+        self.missing = (1 - batch.get("observed", torch.ones_like(self.y))).sum(0)
         self.fitted = self.outputs(torch.zeros_like(intercepts))[0, :, : self.locations].detach()
 
     def covariance(self) -> tuple[Tensor, float]:
@@ -118,9 +120,14 @@ class _Fit:
         loss, n, grouped = self.loss, len(self.x), "group" in self.batch
         # A constraint, censoring or a point mass makes it another model than the plain one.
         is_glm = loss.variance_power is not None and self.head is None and "lower" not in self.batch
+        if "observed" in self.batch and loss.predicts == "distribution" and not loss.log_link:
+            # Correlated targets inform each other's coefficients where one of them is missing.
+            is_glm = False
         gradients, curvatures, dispersion = self.expected() if is_glm else self.observed()
         inverse = _pseudo_inverse(self.information(curvatures))[0]
-        freedom = float(self.residual_freedom) if is_glm and not loss.log_link else math.inf
+        freedom = (
+            float(self.residual_freedom - self.missing.max()) if is_glm and not loss.log_link else math.inf
+        )
         if self.residual_freedom < 1:
             return inverse * math.nan, math.inf
         if not grouped and (is_glm or loss.predicts == "distribution"):
@@ -160,8 +167,13 @@ class _Fit:
         else:
             # Centred, since the one component of a mixture adds a constant to its location.
             residuals, curvature = self.fitted - self.y, torch.ones_like(self.y)
-            gradients = residuals - (self.weights * residuals).sum(0) / self.weights.sum()
-        pearson = (self.weights * gradients.square() / curvature).sum(0) / self.residual_freedom
+            weights = masked(self.weights, self.batch)
+            gradients = residuals - (weights * residuals).sum(0) / weights.sum(0)
+        gradients = masked(gradients, self.batch)
+        pearson = (self.weights * gradients.square() / curvature).sum(0) / (
+            self.residual_freedom - self.missing
+        )
+        curvature = masked(curvature, self.batch)
         others = 0, len(self.intercepts) - self.locations
         curvatures = (pad(curvature, others) * unit for unit in torch.eye(len(self.intercepts)))
         return pad(gradients, others), curvatures, pad(pearson, others)

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchregress._utils.batches import Batch, size, subsample, take
+from torchregress._utils.batches import Batch, complete, size, subsample, take
 from torchregress._utils.errors import InputError
 from torchregress.calibration import Calibrator, OnlineConformal
 from torchregress.calibration.levels import Rule
@@ -69,9 +69,14 @@ class ForecastModel(TableModel):
     def fit_trend(self, rows: Batch) -> None:
         """Find the trend of the training rows. A linear model needs none, since its own line carries on."""
         self.trend = None
-        if self.encoder is None or self.encoder.time is None or self.method.linear:
+        if (
+            self.encoder is None
+            or self.encoder.time is None
+            or self.method.linear
+            or not size(complete(rows))
+        ):
             return
-        end, rows = rows["time"].max().item(), subsample(_complete(rows), _ROWS_FOR_TREND)
+        end, rows = rows["time"].max().item(), subsample(complete(rows), _ROWS_FOR_TREND)
         frozen = self.embed(rows | {"x": torch.from_numpy(self.encoder.at_the_end(rows["x"].numpy()))})
         prediction = self.predict(frozen)
         time, y, centres = (each.numpy(force=True) for each in (rows["time"], rows["y"], prediction.point()))
@@ -127,13 +132,13 @@ class ForecastModel(TableModel):
         self.tracker = Tracker()
         if shift_weights is None and unlabelled is None:
             self.start([(self, batch)])
-        self.limits.admit(batch["y"])
+        self.limits.admit(complete(batch)["y"])
         self.timeline = self.timeline.after(batch)
 
     def correct_distribution(self, rows: Rows) -> Rows:
         """Fit the method's recalibration to half of some later rows, and return the others."""
         batch = self._without_trend(self.batch(rows)) | {"row": torch.arange(len(rows))}
-        return rows[self._correct_law(batch)["row"].sort().values.numpy()]
+        return rows[self._correct_law(complete(batch))["row"].sort().values.numpy()]
 
     def update(self, rows: Rows | Batch, delay: int = 0) -> Update:
         """Learn from outcomes that are later than any seen of their series. If that fails, nothing changes.
@@ -156,7 +161,7 @@ class ForecastModel(TableModel):
 
     def outcomes(self, rows: Rows | Batch) -> Batch:
         """The rows that have all their targets, checked, and in time order."""
-        batch = _complete(self._timed(rows))
+        batch = complete(self._timed(rows))
         if "lower" in batch:
             raise InputError(_CENSORED)
         check_targets(self.method, self.loss, batch, self.targets)
@@ -335,8 +340,3 @@ def with_timing(
     features, roles = completed(features, columns, roles, [] if encoder is None else encoder.columns)
     # The encoder knows how training spelled its dates.
     return features, roles | {"time": None} if read else roles
-
-
-def _complete(batch: Batch) -> Batch:
-    """The rows that have all their targets."""
-    return take(batch, ~batch["y"].isnan().any(1))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchregress._utils import sampling
-from torchregress._utils.batches import Batch, chunks, size, take
+from torchregress._utils.batches import Batch, chunks, complete, is_complete, size, take
 from torchregress._utils.errors import InputError, check_coverage
 from torchregress.calibration import CTI, Calibrator, JointBox
 from torchregress.calibration.base import UnboundedWarning
@@ -105,7 +105,7 @@ class Model(Predictor):
     def calibrate(
         self, rows: Any, coverage: float | None = None, *, shift_weights: Any = None, unlabelled: Any = None
     ) -> None:
-        """Set the conformal thresholds from rows that training never saw. If that fails nothing changes.
+        """Set the conformal thresholds from complete rows that training never saw. A failure changes nothing.
 
         Args:
             shift_weights: p_new(x) / p_calibration(x) for each row, up to a factor. Regions and intervals
@@ -121,8 +121,13 @@ class Model(Predictor):
                 "The model was trained on censored targets, so say which of these are: give event, or lower "
                 "and upper. If all were seen, event is 1."
             )
-        check_targets(self.method, self.loss, batch, self.targets)
+        check_targets(
+            self.method, self.loss, batch if len(self.targets) == 1 else complete(batch), self.targets
+        )
         check_calibration_rows(self.method, batch, coverage)
+        if shift_weights is not None and not is_complete(batch).all():
+            raise InputError("With shift_weights, every row needs all its targets. Leave out the others.")
+        batch = complete(batch)
         shift = {"weights": shift_weights}
         if self.method.covers and (shift_weights is not None or unlabelled is not None):
             raise InputError(
@@ -143,7 +148,7 @@ class Model(Predictor):
     def score_fold(self, rows: Any) -> None:
         """Keep the scores of one of a `CrossModel`'s folds, which may be too few to calibrate alone."""
         with warnings.catch_warnings(action="ignore", category=UnboundedWarning):
-            self._calibrate(self.batch(rows), self.method.coverage, {})
+            self._calibrate(complete(self.batch(rows)), self.method.coverage, {})
 
     def reset(self) -> None:
         """Forget all that was fitted to the present weights, so that training can go on."""

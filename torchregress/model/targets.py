@@ -10,6 +10,7 @@ from torchregress._utils.layers import Float64Buffers
 from torchregress.distributions.point_masses import PointMasses, find_point_masses
 from torchregress.distributions.scaling import TargetScaler
 from torchregress.losses import Loss
+from torchregress.model.imputation import with_placeholders
 from torchregress.model.method import Method
 
 ROWS_FOR_LIMITS = 100
@@ -24,7 +25,14 @@ def fit_scaler(method: Method, loss: Loss, rows: Batch) -> tuple[TargetScaler, P
     y = rows["y"]
     scaler = TargetScaler(y.shape[1])
     blocks = _blocks(method, rows)
-    values = [find_point_masses(column, blocks) if method.point_masses else column[:0] for column in y.T]
+    # A stand-in for a missing target repeats another row's value, which makes that no point mass.
+    observed = rows.get("observed", torch.ones_like(y, dtype=torch.bool))
+    values = [
+        find_point_masses(column[own], None if blocks is None else blocks[own])
+        if method.point_masses
+        else column[:0]
+        for column, own in zip(y.T, observed.T, strict=True)
+    ]
     tied = torch.stack([torch.isin(column, own) for column, own in zip(y.T, values, strict=True)], 1)
     low, high = method.constraint.range(y.shape[1])
     # A point mass at an end of the training range bounds the target already.
@@ -67,7 +75,8 @@ def scale(batch: Batch, scaler: TargetScaler, masses: PointMasses | None) -> Bat
     if "y_error" in batch:
         targets["y_error"] = batch["y_error"].to(own.device) / scaler.spread
     others = {name: value for name, value in batch.items() if name not in ("x", *_LABELS)}
-    return {"x": batch["x"]} | {name: value.float().to(home) for name, value in (others | targets).items()}
+    scaled = {name: value.float().to(home) for name, value in (others | targets).items()}
+    return with_placeholders({"x": batch["x"]} | scaled, batch["y"])
 
 
 class Limits(Float64Buffers):

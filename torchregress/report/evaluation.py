@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchregress import metrics
 from torchregress._utils import configs
-from torchregress._utils.batches import Batch, size, split, take, target_ends
+from torchregress._utils.batches import Batch, is_complete, size, split, subsample, take, target_ends
 from torchregress._utils.errors import InputError
 from torchregress.methods.building import build_method
 from torchregress.methods.config import compose
@@ -60,10 +60,12 @@ def gather(model: Model, test: Rows | Batch) -> Evidence:
 
 def assess(model: Model, test: Rows | Batch) -> tuple[Evidence, dict[str, Any]]:
     """The results of `gather` and of `evaluate`, which share their work."""
-    sample = _Sample.of(model, test)
+    sample, given = _Sample.of(model, test), model
     evidence, model, rows = _evidence(sample), sample.model, sample.counted
     figures: dict[str, Any] = {} if evidence.region is None else _region_figures(model, rows, evidence)
     figures |= _scores(model, rows, evidence)
+    if "rmse" in figures and sample.n_test < len(test if isinstance(test, Rows) else test["y"]):
+        figures |= _observed_rmse(given, test)
     if has_lifetimes(sample.examined):
         unconditional = model.predict(
             {name: each for name, each in sample.examined.items() if name != "entry"}
@@ -77,6 +79,11 @@ def assess(model: Model, test: Rows | Batch) -> tuple[Evidence, dict[str, Any]]:
         "n_examined": len(evidence.y),
     }
     return evidence, finite | counts
+
+
+def complete_rows(test: Rows | Batch) -> np.ndarray:
+    """Which rows have all their targets, (n,). Every figure but each target's own RMSE is of those."""
+    return test.complete if isinstance(test, Rows) else is_complete(test).numpy(force=True)
 
 
 @dataclass
@@ -108,7 +115,10 @@ class _Sample:
         y = test.y if isinstance(test, Rows) else test.get("y")
         if y is None or not len(y) or y.shape[1:] != (d,):
             raise InputError(f"Testing needs rows with the model's {d} targets.")
-        order = np.random.default_rng(0).permutation(len(y))[:MOST_COUNTED]
+        whole = np.flatnonzero(complete_rows(test))
+        if not len(whole):
+            raise InputError("Testing needs some rows that have all the targets.")
+        order = np.random.default_rng(0).permutation(whole)[:MOST_COUNTED]
         first = slice(min(MOST_EXAMINED, max(300, 3 * MOST_EXAMINED // d)))
         encoder = model.encoder if isinstance(model, TableModel) else None
         if isinstance(test, Rows):
@@ -127,7 +137,7 @@ class _Sample:
             x, names = _features(model, examined["x"])
             moved = _moving_features(model, take(examined, slice(DISTANT_ROWS)))
         return cls(
-            model, len(y), counted, examined, x, names, moved, model.method.own_backbone and not is_table
+            model, len(whole), counted, examined, x, names, moved, model.method.own_backbone and not is_table
         )
 
 
@@ -244,6 +254,13 @@ def _scores(model: Model, rows: Batch, evidence: Evidence) -> dict[str, Any]:
             evidence.sections = [*evidence.sections, section][:MOST_PLOTTED]
     by_frequency = metrics.error_by_frequency(points, y, y)
     return figures | {f"{name}_mae": each.nanmean() for name, each in by_frequency.items()}
+
+
+def _observed_rmse(model: Model, test: Rows | Batch) -> dict[str, Tensor]:
+    """Each target's, on all the rows that have it."""
+    rows = subsample(model.batch(test), MOST_COUNTED)
+    errors = torch.cat([model.point(part).cpu() - part["y"].cpu() for part in split(rows, ROWS_AT_ONCE)])
+    return _by_target("rmse", errors.square().nanmean(0).sqrt(), model)
 
 
 def _robust_errors(points: Tensor, y: Tensor, is_rate: bool) -> dict[str, Tensor]:

@@ -22,8 +22,9 @@ PREDICTIONS, SHUFFLED_ROWS, EFFECT_ROWS = 6000, (150, 1000), 40
 
 def explanation(model: Model, test: Rows | Batch) -> list[Section]:
     """The sections on importances and on partial effects, if the rows have columns and are enough."""
-    if not isinstance(model, TableModel) or not isinstance(test, Rows) or len(test) < FEWEST_ROWS:
+    if not isinstance(model, TableModel) or not isinstance(test, Rows) or test.complete.sum() < FEWEST_ROWS:
         return []
+    test = test[test.complete]
     if model.encoder is None or not model.encoder.columns:
         return []
     total = len(model.encoder.columns)

@@ -82,10 +82,10 @@ class Roles:
         """The rows of a file, to train on."""
         return self.select(read_table(path, text=self.verbatim))
 
-    def select(self, table: pd.DataFrame) -> Rows:
-        """The rows to train or calibrate on. Those of weight 0 or without their targets are left out."""
+    def select(self, table: pd.DataFrame, complete: bool = False) -> Rows:
+        """The rows that have a weight above 0 and some target, or if they must be `complete`, all targets."""
         parts, notes = self._labelled_parts(table)
-        rows = self._named(labelled_rows(parts, self.missing))
+        rows = self._named(labelled_rows(parts, self.missing, complete=complete))
         rows.notes = notes + rows.notes
         return rows
 
@@ -162,12 +162,15 @@ def _features(columns: dict[str, list[str]], header: Header) -> tuple[list[str],
     return [name for name in free if name not in unnamed], notes
 
 
-def labelled_rows(parts: Parts, codes: list[float] | None, screened: bool = True) -> Rows:
+def labelled_rows(
+    parts: Parts, codes: list[float] | None, screened: bool = True, complete: bool = False
+) -> Rows:
     """The rows that count, checked, with notes on those that were left out and on suspected codes.
 
     Args:
         codes: The numbers that stand for a missing value, or None if they are not declared.
         screened: Whether to look for undeclared codes.
+        complete: Whether a row needs all the targets to count, as it does to calibrate.
 
     Examples:
         >>> from torchregress.tables.rows import as_parts
@@ -176,7 +179,7 @@ def labelled_rows(parts: Parts, codes: list[float] | None, screened: bool = True
         ([[5.0]], 'Left out 1 of 3 rows, which have no target.')
     """
     require_weight(parts)
-    kept, reasons = _observed(parts, codes)
+    kept, reasons = _observed(parts, codes, complete)
     total = len(parts["features"])
     notes = [f"Left out {count} of {total} rows, which {why}." for why, count in reasons.items() if count]
     if not len(kept["features"]):
@@ -202,15 +205,17 @@ def _decoded(parts: Parts, codes: list[float] | None) -> Parts:
     return {role: without_codes(part, codes) if role in _CODED else part for role, part in parts.items()}
 
 
-def _observed(parts: Parts, codes: list[float] | None) -> tuple[Parts, dict[str, int]]:
+def _observed(
+    parts: Parts, codes: list[float] | None, complete: bool = False
+) -> tuple[Parts, dict[str, int]]:
     """The rows that count, and how many were left out for each reason."""
     present = _decoded(weighted(parts), codes)
     values = [numbers(present[role]) for role in _OUTCOMES if role in present]
     known = np.any([~np.isnan(value) for value in values if value.shape == values[0].shape], axis=0)
-    complete, empty = known.all(1), ~known.any(1)
+    kept, empty = known.all(1) if complete else known.any(1), ~known.any(1)
     reasons = {
         "have a weight of 0": len(parts["features"]) - len(known),
         "have no target": int(empty.sum()),
-        "have only some of the targets, where a model needs all": int(np.sum(~complete & ~empty)),
+        "have only some of the targets, where all are needed": int(np.sum(~kept & ~empty)),
     }
-    return take_rows(present, complete), reasons
+    return take_rows(present, kept), reasons

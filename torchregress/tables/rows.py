@@ -48,6 +48,7 @@ class Rows:
     Attributes:
         features: As given. Its index holds each row's position in the original table.
         y: Targets, (n, d), or None at prediction. A censored row holds a finite value from its interval.
+            A row may lack some targets, though not all: those are NaN, as are their bounds.
         targets: Their names.
         ids: Columns that are only copied to the predictions.
         extras: Those given among weight, exposure, entry and propensity, (n,), and lower, upper and
@@ -86,6 +87,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.features)
+
+    @property
+    def complete(self) -> np.ndarray:
+        """Whether each row lacks none of its targets, (n,)."""
+        return np.ones(len(self), bool) if self.y is None else ~np.isnan(self.y).any(1)
 
     def __getitem__(self, index: np.ndarray | slice) -> "Rows":
         def take(part: Any) -> Any:
@@ -229,11 +235,11 @@ def numbers(part: pd.DataFrame) -> np.ndarray:
     return np.column_stack([as_numbers(column) for _, column in part.items()])
 
 
-def _checked(part: pd.DataFrame, role: str, optional: bool = False) -> np.ndarray:
+def _checked(part: pd.DataFrame, role: str, optional: np.ndarray | bool = False) -> np.ndarray:
     """The numbers, if they keep the role's rule. Where they are `optional`, a missing one is 0."""
     values = numbers(part)
     rule, demand = _RULES[role]
-    values = np.where(np.isnan(values), 0, values) if optional else values
+    values = np.where(np.isnan(values) & optional, 0, values)
     _refuse_any(~(np.isfinite(values) & rule(values)), part, f"but {demand}")
     return values
 
@@ -250,7 +256,7 @@ def _intervals(parts: Parts, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.
     lower = np.where(seen, y, np.where(np.isnan(lower), -np.inf, lower))
     upper = np.where(seen, y, np.where(np.isnan(upper), np.inf, upper))
     _refuse_any(lower > upper, parts["lower"], "which is above that row's upper bound")
-    _refuse_any(~np.isfinite(lower) & ~np.isfinite(upper), parts["lower"], "and the row has no finite bound")
+    _refuse_any(np.isinf(lower) & np.isinf(upper), parts["lower"], "and the row has no finite bound")
     ends = np.where(np.isfinite(lower), lower, upper), np.where(np.isfinite(upper), upper, lower)
     return np.where(np.isnan(y), ends[0] / 2 + ends[1] / 2, y.clip(lower, upper)), lower, upper
 
@@ -270,11 +276,13 @@ def _set_outcomes(parts: Parts, rows: Rows) -> None:
     _refuse_any(np.isinf(y), target, "but a target must not be infinite")
     if "lower" in parts:
         y, rows.extras["lower"], rows.extras["upper"] = _intervals(parts, y)
-    _refuse_any(np.isnan(y), target, "but every row needs its target")
+    missing = np.isnan(y)
+    _refuse_any(missing & missing.all(1, keepdims=True), target, "but every row needs a target")
     if "event" in parts:
-        rows.extras.update(lower=y.copy(), upper=np.where(_checked(parts["event"], "event"), y, np.inf))
+        censored = (_checked(parts["event"], "event", optional=missing) == 0) & ~missing
+        rows.extras.update(lower=y.copy(), upper=np.where(censored, np.inf, y))
     if "y_error" in parts:
-        rows.extras["y_error"] = _checked(parts["y_error"], "y_error")
+        rows.extras["y_error"] = _checked(parts["y_error"], "y_error", optional=missing)
     rows.y = y
     rows.targets = (
         list(target.columns) if "target" in parts else ["y"] if d == 1 else [f"y{j}" for j in range(d)]

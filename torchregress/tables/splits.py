@@ -66,13 +66,15 @@ def split_rows(
     folds: int,
     calibrate: bool = True,
     divided: bool = False,
+    complete: bool = False,
     seed: int | None,
 ) -> Split:
     """Split at random, or by the rows' group, time or own split. Copies of a row stay with it.
 
     Calibration gets 15% of the n rows that are not for testing, or as many as the coverage needs, up to half.
     It gets at most 5000, and unless those are `divided` among groups, or dependent, at most 8.1 √n at
-    coverage 0.9, or more at a higher one.
+    coverage 0.9, or more at a higher one. Only rows that have all their targets count towards those
+    figures. The others train, unless training needs `complete` rows.
 
     Each of up to `folds` validation sets has `validation_fraction` of the training rows, up to 5000. With a
     time, later rows are held out, of all groups alike. If none calibrate, the validation sets are stretches
@@ -91,7 +93,7 @@ def split_rows(
     needed = rows_needed(1 - coverage) if calibrate else 0
     members, notes = _members(rows)
     units = _units(rows, members, np.random.default_rng(seed))
-    own = _own_parts(rows)
+    own, whole = _own_parts(rows), rows.complete
     if calibrate:
         notes += _caveats(rows, carved=not len(own["calibration"]))
     notes += _random_despite_dates(rows)
@@ -105,7 +107,10 @@ def split_rows(
     if not calibrate:
         pool, calibration = np.union1d(pool, calibration), calibration[:0]
     elif not len(calibration):
+        pool, partial = pool[whole[pool]], pool[~whole[pool]]
         if len(pool) < needed + max(needed, MIN_TRAIN):
+            if len(partial):
+                raise _too_few_complete(len(pool), needed, coverage)
             raise _too_few(len(rows), len(pool), needed, coverage, test_fraction if rows.split is None else 0)
         n = len(pool) + len(validation)
         enough = (
@@ -115,6 +120,14 @@ def split_rows(
         )
         count = min(math.ceil(CALIBRATION_FRACTION * n), enough, MAX_HELD_OUT, len(pool) // 2)
         pool, calibration = _carve(pool, units, max(count, needed), needed)
+        # A row that lacks a target cannot calibrate, but must stay with its group or its period.
+        held = np.isin(units[partial], units[calibration])
+        if rows.time is not None and len(calibration):
+            held = units[partial] >= units[calibration].min()
+        pool, calibration = np.union1d(pool, partial[~held]), np.union1d(calibration, partial[held])
+    if complete and (count := np.sum(~whole[pool]) + np.sum(~whole[validation])):
+        pool, validation = pool[whole[pool]], validation[whole[validation]]
+        notes.append(f"Left out {count:,} training rows that lack some targets, since the method needs all.")
     if len(calibration) < needed or len(pool) < (MIN_TRAIN if calibrate else 2):
         raise InputError(
             f"The split leaves {len(pool)} samples to train and {len(calibration)} to calibrate, where "
@@ -185,6 +198,13 @@ def _too_few(n: int, left: int, needed: int, coverage: float, test_fraction: flo
     return InputError(
         f"Too few rows (n_samples={n}): coverage {coverage} needs {needed} to calibrate, and so at least "
         f"{max(total, n + 1)} in all. Add rows, or lower the coverage."
+    )
+
+
+def _too_few_complete(count: int, needed: int, coverage: float) -> InputError:
+    return InputError(
+        f"Only {count} rows that could calibrate have all the targets, where coverage {coverage} needs "
+        f"{needed + max(needed, MIN_TRAIN)}. Fit a model for each target, or use calibration=none."
     )
 
 
