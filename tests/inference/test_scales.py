@@ -86,6 +86,11 @@ def test_order_padding_and_saving_change_nothing(for_sets, tmp_path):
     assert loaded.far_outside([events, events.repeat(300, 1)]).tolist() == [False, True]
 
 
+def test_a_set_encoder_trains_on_a_last_batch_of_one():
+    encoder, events = SetEncoder(2), torch.randn(1, 9, 2)
+    assert torch.equal(encoder.train()(events), encoder.eval()(events))
+
+
 def test_bad_experiments_are_named(for_sets):
     half = torch.tensor([[[1.0, math.nan], [1.0, 1.0]]])
     for observed, message in [

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from scipy import stats
-from torch.distributions import LogNormal, Normal, Uniform
+from torch.distributions import Gamma, LogNormal, Normal, Uniform
 
 from torchregress._utils.errors import InputError
 from torchregress.distributions import GaussianMixture
@@ -93,6 +93,21 @@ def test_a_likelihood_is_chosen_where_it_is_far_simpler_than_the_posterior():
     assert (estimator.facts_["method"], estimator.facts_["density"]) == ("nle", "gaussian")
 
 
+def test_small_counts_give_the_conjugate_posterior_by_a_dequantised_likelihood():
+    observed = torch.tensor([[2.0, 4, 3, 6, 1, 3, 5, 2, 4, 3, 2, 5, 3, 4, 0, 3]])
+    estimator = PosteriorEstimator(
+        Gamma(2.0, 0.3), random_state=0, options=LINEAR | {"trainer.max_epochs": 1}
+    )
+    rounds = Rounds(estimator, observed, 400)
+    while rounds.remaining:
+        rounds.tell(torch.poisson(rounds.ask().expand(-1, 16)))
+    rounds._scores["nle"] = math.inf
+    posterior, exact = rounds.fit().posterior(observed), stats.gamma(2 + 50, scale=1 / 16.3)
+    assert estimator.facts_["method"] == "nle" and estimator.model_.masses is None
+    assert posterior.mean.item() == pytest.approx(exact.mean(), abs=0.4 * exact.std())
+    assert posterior.stddev.item() == pytest.approx(exact.std(), rel=0.25)
+
+
 def test_several_observations_of_one_parameter_multiply():
     observed = simulate(OBSERVED.expand(4, 2), 0.2)[None]
     estimator = PosteriorEstimator(PRIOR, random_state=0, options=LINEAR | {"method.K": 1})
@@ -131,6 +146,13 @@ def test_rounds_that_are_saved_at_every_step_end_as_those_that_are_not(tmp_path)
         Rounds.load(path, PRIOR)
     with pytest.raises(InputError, match="not a torchregress model"):
         PosteriorEstimator.load(path)
+
+
+@pytest.mark.parametrize("own_seed", range(3))
+def test_a_simulators_own_seed_does_not_repeat_the_parameters(own_seed):
+    theta = Rounds(linear(), OBSERVED, 100).ask()
+    torch.manual_seed(own_seed)
+    assert not torch.equal(theta, torch.randn_like(theta))
 
 
 def test_parameters_that_still_wait_do_not_change_the_fit():

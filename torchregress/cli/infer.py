@@ -30,6 +30,7 @@ from torchregress.cli.simulators import SavedSimulator, SimulatorConfig
 from torchregress.distributions.priors import Prior
 from torchregress.inference import PosteriorEstimator, Rounds
 from torchregress.inference.proposals import Design
+from torchregress.inference.sequential import seed_for
 from torchregress.inference.summaries import as_numbers, summaries_for
 from torchregress.methods.building import build_part
 from torchregress.methods.config import Config, Spec, defaults
@@ -178,7 +179,7 @@ def _fit_to_simulator(
         data = Simulated(theta, simulate("training", theta))
         estimator.fit(data.theta, data.x)
     if settings.n_test:
-        with seeded(simulate.seed + 2**32):
+        with seeded(seed_for(simulate.seed, "test")):
             theta = prior.sample(settings.n_test) if data.design is None else data.design.sample()
         data.test = theta, simulate("test", theta)
     return data

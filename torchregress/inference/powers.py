@@ -6,7 +6,7 @@ from torch import Tensor, nn
 POWERS = (1.0, 0.5, 0.25, 0.0)
 MOST_ROWS, MOST_NUMBERS = 2000, 2_000_000
 ROWS_FOR_EACH_TERM = 5
-MOST_COUNT = 10_000
+MOST_COUNT, LEAST_CELL = 10_000, 1e-3
 LEAST_GAIN, LEAST_TOTAL_GAIN = 0.01, 4.0
 """What a transform must add to the log-likelihood, in nats: for each simulation, and for all together."""
 
@@ -68,9 +68,7 @@ class PowerTransform(nn.Module):
 
         fits = torch.stack([log_likelihood(power) for power in POWERS]).nan_to_num(-torch.inf)
         # Zeros would make any logarithm look good, though it is the root that evens out the noise of counts.
-        small_counts = (
-            (lowest == 0) & (x.frac().nan_to_num() == 0).all((0, 1)) & ~(x > MOST_COUNT).any((0, 1))
-        )
+        small_counts = (lowest == 0) & are_counts(x.flatten(0, 1)) & ~(x > MOST_COUNT).any((0, 1))
         fits[POWERS.index(0.5) + 1 :, small_counts] = -torch.inf
         best, choice = fits.max(0)
         worthwhile = eligible & (best - fits[0] > LEAST_GAIN + LEAST_TOTAL_GAIN / len(rows))
@@ -78,11 +76,30 @@ class PowerTransform(nn.Module):
         self.shift, self.least = shift.view(shape), least.view(shape)
         return self
 
+    def dequantise(self, x: Tensor) -> Tensor:
+        """Counts, (n, *shape), spread over their cells, whose root this transform takes from now on.
+
+        A density of them does not collapse on ties, and at a whole number it approximates its probability.
+        """
+        counts = are_counts(x) & (x != x[0]).any(0)
+        self.power = self.power.clamp(max=0.5).where(counts, self.power)
+        self.shift, self.least = (
+            self.shift.masked_fill(counts, 0.5),
+            self.least.masked_fill(counts, LEAST_CELL),
+        )
+        return x + counts * (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) - 0.5)
+
     def forward(self, x: Tensor) -> Tensor:
         if (self.power == 1).all():
             return x
         u = (x + self.shift) / self.least
         return x.where(self.power == 1, _box_cox(u.log(), self.power).where(u >= 1, u - 1))
+
+
+def are_counts(x: Tensor) -> Tensor:
+    """Whether each entry of (n, ...) is always a whole number and never negative, or else NaN: (...)."""
+    x = x.nan_to_num()
+    return ((x >= 0) & (x.frac() == 0)).all(0)
 
 
 def _box_cox(log_u: Tensor, power: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ DRAWS_AT_ONCE = 2**14
 ROOM, FALL = 1.1, 0.1
 """A vicinity's radius over that of its points, and the width of the likelihood's fall outside, in radii."""
 
-TRUSTED, HEADROOM = 0.98, 3.0
+TRUSTED, HEADROOM = 0.95, 2.5
 """A correction is at most `HEADROOM` times that which suffices for the proportion `TRUSTED` of a density."""
 
 

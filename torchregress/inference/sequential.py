@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -18,7 +19,7 @@ from torchregress.inference.approaches import Approach, contenders
 from torchregress.inference.estimator import PosteriorEstimator
 from torchregress.inference.files import Priors
 from torchregress.inference.fitted import Fitted, require_one_each
-from torchregress.inference.powers import PowerTransform
+from torchregress.inference.powers import PowerTransform, are_counts
 from torchregress.inference.proposals import Design, Proposal, Vicinity
 from torchregress.inference.summaries import summaries_for
 from torchregress.model.model import seeded
@@ -35,7 +36,7 @@ FROM_PRIOR = 0.05
 
 POSTERIOR_DRAWS = 2000
 
-NEAR, MARGIN = 0.8, 1.5
+NEAR, MARGIN = 0.5, 1.8
 """A simulation is near the observation within `MARGIN` times the distance of `NEAR` of the latest round."""
 
 MOST_ENTRIES = 32
@@ -109,7 +110,7 @@ class Rounds:
         if not self.remaining:
             raise InputError(f"All {self.budget} simulations are told. Call fit().")
         if self._asked is None:
-            with seeded(self.options["seed"] + 1 + len(self.sizes)):
+            with seeded(seed_for(self.options["seed"], f"round {len(self.sizes)}")):
                 self._asked = self._next_round()
         return self._asked.to(self.prior.device, copy=True)
 
@@ -150,7 +151,7 @@ class Rounds:
         state = {
             "method": self.estimator.method,
             "options": saved_options(self.estimator.options),
-            "seed": self.options["seed"],
+            "seed": int(self.options["seed"]),
             "proposals": [vars(proposal) for proposal in self._proposals],
         }
         state |= {name: getattr(self, name) for name in _SAVED}
@@ -220,7 +221,7 @@ class Rounds:
         x = self.x[self._kind.succeeded(self.x)]
         x = x.reshape(len(x), -1)
         plain = self.estimator.embedding is None and not training.names_density(self.options)
-        if plain and x.shape[1] <= MOST_ENTRIES and not training.has_ties(x[:, (x != x[:1]).any(0)]):
+        if plain and x.shape[1] <= MOST_ENTRIES and not training.has_ties(x[:, ~are_counts(x)]):
             return allowed
         return allowed[:1]
 
@@ -276,6 +277,8 @@ class Rounds:
             rows = rows & (vicinity.distance(z) <= 1)
         prior, embedding = self.estimator.prior, self.estimator.embedding
         purpose = training.CONCLUDING if concluding else training.GUIDING
+        # An approximate likelihood is safe where it has had to beat another approach.
+        purpose = purpose._replace(dequantise=len(self._contenders()) > 1)
         fitted = training.learn(
             approach, prior, self.theta[rows], self.x[rows], self.options, embedding, purpose
         )
@@ -289,6 +292,11 @@ class Rounds:
 
 
 _SAVED = ("budget", "x_observed", "theta", "x", "sizes", "_asked", "_counts", "_scores")
+
+
+def seed_for(seed: int, purpose: str) -> int:
+    """A seed unlike any that a user would give a simulator, whose noise must not repeat the parameters'."""
+    return zlib.crc32(f"{purpose} {seed}".encode())
 
 
 def _quantile(values: Tensor, level: float) -> Tensor:

@@ -115,12 +115,14 @@ class Purpose(NamedTuple):
         length: Its steps, as a multiple of the usual number.
         least_steps: The fewest that it takes, however few the simulations.
         thrift: The multiple of `GAINS` that a costlier density must gain.
+        dequantise: Whether a likelihood spreads tied counts out, which is far cheaper than point masses.
     """
 
     quick: bool = False
     length: float = 1.0
     least_steps: int = 0
     thrift: float = 1.0
+    dequantise: bool = False
 
 
 AMORTISED = Purpose()
@@ -200,7 +202,14 @@ def learn(
     theta, x = theta[usable], x[usable]
 
     recipe = Recipe.of(theta, x, approach.options | options, embedded=embedding is not None, purpose=purpose)
-    summaries.fit_scale(x, prior.encode(theta) if _may_transform(approach, x, options, embedding) else None)
+    raw = x
+    if purpose.dequantise and approach.predicts_simulations and has_ties(x.reshape(len(x), -1)):
+        x = summaries.power.fit(x, prior.encode(theta)).dequantise(x)
+        summaries.fit_scale(x, None)
+    else:
+        summaries.fit_scale(
+            x, prior.encode(theta) if _may_transform(approach, x, options, embedding) else None
+        )
     if embedding is not None:
         summaries.embedding = recipe.train_embedding(summaries, x, prior.encode(theta))
     vectors = summaries.select(x)
@@ -210,7 +219,7 @@ def learn(
 
     counts = {"n_simulations": len(x), "n_dropped": len(usable) - len(x)}
     facts = {"method": approach.name, "density": fit.model.method.name} | counts | fit.facts
-    resemblance = None if purpose.quick else Resemblance.fit(summaries.entries(x))
+    resemblance = None if purpose.quick else Resemblance.fit(summaries.entries(raw))
     return Fitted(approach, prior, summaries, fit.data.inputs, fit.model, resemblance, success, facts)
 
 
