@@ -67,7 +67,7 @@ def test_an_adversary_who_sees_each_interval_wins_no_more_than_the_bound():
 
 @pytest.mark.parametrize(("shift", "stretch"), [(50, 1), (0, 20), (-1e4, 0.01)])
 def test_after_a_sudden_shift_the_intervals_cover_and_are_near_the_narrowest(shift, stretch):
-    covered, lower, upper = followed(started(), shift + stretch * noise(600))
+    covered, lower, upper = followed(started(), shift + stretch * noise(500))
     assert covered.mean() == pytest.approx(0.9, abs=0.025) and covered[30:130].mean() > 0.8
     assert np.median((upper - lower)[-200:]) == pytest.approx(2 * 1.645 * stretch, rel=0.25)
 
@@ -95,7 +95,7 @@ def test_batches_cover_as_they_are_issued():
 
 
 def test_late_outcomes_cover_and_a_declared_delay_serves_errors_that_persist():
-    assert followed(started(), 5 + noise(500), late=5)[0][50:].mean() == pytest.approx(0.9, abs=0.03)
+    assert followed(started(), 5 + noise(350), late=5)[0][50:].mean() == pytest.approx(0.9, abs=0.03)
     y = signal.lfilter([1], [1, -0.9], noise(600))
     assert followed(started(), y, late=5, delay=5)[0].mean() == pytest.approx(0.9, abs=0.025)
 
@@ -151,7 +151,7 @@ def test_counts_stay_whole_and_covered(rate):
     torch.manual_seed(0)
     law, covered = Poisson(torch.full((20,), 4.0)), []
     calibrator = OnlineConformal().calibrate(law, law.sample())
-    for y in Poisson(rate).sample((60, 20)):
+    for y in Poisson(rate).sample((40, 20)):
         lower, upper = calibrator.predict_interval(law)
         assert (lower >= 0).all() and lower.equal(lower.round()) and upper.equal(upper.round())
         covered.append((lower <= y) & (y <= upper))

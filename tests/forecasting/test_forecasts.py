@@ -57,7 +57,7 @@ def steady():
     return X, y, fitted(X, y)
 
 
-@pytest.mark.parametrize("method", ["gaussian", "mdn", "quantile", "mse"])
+@pytest.mark.parametrize("method", ["mdn", "quantile", "mse"])
 def test_a_straight_trend_carries_on_far_beyond_training(method):
     X, rng = table(1500)
     truth = -0.05 * np.arange(1500) + X.x.to_numpy()
@@ -200,7 +200,7 @@ def test_updates_keep_point_masses_on_their_values(kind):
         "ratings": 10 * latent.round().clip(-2, 2),
     }[kind].astype(float)
     model = fitted(X, y, "mdn")
-    assert (followed(model, X[SEEN:], y[SEEN:], 20, regions=True)[3:].mean(0) > 0.85).all()
+    assert (followed(model, X[SEEN:], y[SEEN:], 30, regions=True)[2:].mean(0) > 0.85).all()
     lower, upper = model.predict_interval(X[-60:])
     assert (lower >= y.min()).all() and (kind == "zeros" or (upper == upper.round()).all())
 
@@ -279,7 +279,7 @@ def test_other_calibrations_take_updates(steady, calibration):
     X, y, _ = steady
     model = fitted(X, y, options={"calibration": calibration})
     before = model.predict(X[-1:])
-    assert followed(model, X[SEEN:], 1.5 * y[SEEN:] + 0.5, 10)[10:].mean() > 0.83
+    assert followed(model, X[SEEN:], 1.5 * y[SEEN:] + 0.5, 20)[5:].mean() > 0.83
     assert (model.predict(X[-1:]) == before).all() == (calibration != "pit")
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from torchregress import load
 from torchregress.cli import main
+from torchregress.cli.checkpoints import SavedStages
 
 DAYS, LATER = 200, 60
 
@@ -121,3 +122,22 @@ def test_a_full_disk_leaves_the_old_model(model, monkeypatch):
     with pytest.raises(SystemExit, match="No space"):
         main(["update", "model=model.pt", "input=new.csv", "output=model.pt"])
     assert model.read_bytes() == before and len(list(Path().iterdir())) == 2
+
+
+def test_a_run_that_stops_between_origins_goes_on_as_an_unbroken_one(tmp_path, monkeypatch):
+    def stopping(stages, *arguments):
+        if stages.count == 2:
+            raise KeyboardInterrupt
+        return unbroken(stages, *arguments)
+
+    unbroken, table = SavedStages.run, sales()[:80]
+    options = ["trainer.max_epochs=1", "trainer.test_fraction=0", "effort=fast"]
+    for name in ("whole", "stopped"):
+        (tmp_path / name).mkdir()
+    whole = train(tmp_path / "whole", table, *options)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(SavedStages, "run", stopping)
+        train(tmp_path / "stopped", table, *options)
+    main(["train", f"resume={tmp_path / 'stopped' / 'run'}"])
+    models = (load(run / "model.pt") for run in (whole, tmp_path / "stopped" / "run"))
+    np.testing.assert_array_equal(*(model.predict_interval(sales()[-4:]) for model in models))

@@ -291,6 +291,11 @@ class ConformalPID(OnlineConformal):
     corrects = False
 
     _saved = (*Calibrator._saved, "rate", "window", "gain", "saturation")
+    rate: float
+    window: int
+    gain: float | None
+    saturation: float
+    scorecaster: Callable[[np.ndarray], float] | None
 
     def __init__(
         self,
