@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchregress._utils import configs
-from torchregress._utils.batches import Batch, complete, is_complete, size
+from torchregress._utils.batches import Batch, complete, is_complete, size, target_ends
 from torchregress._utils.conformal import rows_needed
 from torchregress._utils.errors import InputError
 from torchregress._utils.registry import lookup
@@ -78,7 +78,7 @@ def check_targets(method: Method, loss: Loss, rows: Batch, targets: Sequence[str
     """Refuse targets outside the loss's support or the declared range, naming the first."""
     y = rows["y"]
     # A censored row only has to overlap the support.
-    lower, upper = rows.get("lower", y), rows.get("upper", y)
+    lower, upper = target_ends(rows)
     low, high = method.constraint.range(y.shape[1]).to(y)
     support, remedy = _support(loss)
     missing = y.isnan() & ~(y.isnan().all(1, True) | lower.isfinite() | upper.isfinite())
