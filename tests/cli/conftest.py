@@ -50,7 +50,7 @@ def untested(table):
     """The overrides of a quick run with no test rows, and so no report."""
     data = [f"dataset.path={table}", "dataset.target=[a,b]", "dataset.features=[u,v]"]
     quick = ["trainer.max_epochs=4", "method.members=2", "trainer.progress=false", "trainer.test_fraction=0"]
-    return ["dataset=table", *data, *quick]
+    return ["dataset=table", *data, *quick, "effort=fast"]
 
 
 @pytest.fixture(scope="session")

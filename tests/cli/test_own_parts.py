@@ -73,7 +73,7 @@ def rows_among(batches, y, model):
 
 def test_no_held_out_row_of_a_table_trains(train, tested, table, trained_targets, no_report):
     assert train("method=sls", *tested, "output_dir=run") is None
-    assert set(pd.read_csv("run/logs.csv")["stage"]) == {"trial", "network", "window"}
+    assert set(pd.read_csv("run/logs.csv")["stage"]) == {"trial", "network", "mean", "window"}
     y = torch.tensor(pd.read_csv(table)[["a", "b"]].to_numpy())
     seen = rows_among(trained_targets, y, load("run/model.pt").model_)
     assert len(seen) > 300 and max(seen) < 400

@@ -95,7 +95,7 @@ def test_names_stay_text_and_readings_are_printed(train, table, capsys):
         (["suite=pathologies", "seed=1"], "would ignore seed"),
         (["suite=pathologies", "backbone=linear"], "would ignore backbone"),
         (["suite=contrastive_compare", "coverage=0.5"], "would ignore coverage"),
-        (["~trainer.folds"], "cannot be left out"),
+        (["~trainer.test_fraction"], "cannot be left out"),
         (["trainer.progress=no"], "true or false"),
         (["trainer.max_steps=1"], "+trainer.max_steps"),
         (["+trainer.max_step=1"], "Did you mean 'trainer.max_steps'"),

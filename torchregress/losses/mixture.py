@@ -137,7 +137,7 @@ class AnchoredMixtureObjective(Objective):
     """Starts from a mixture of a linear fit's residuals, and scores censored rows by their intervals."""
 
     loss: "AnchoredMixtureLoss"
-    reweights = masks = True
+    is_mixture = masks = True
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
         slopes, intercepts, whitener, residuals = whitened_residuals(batch)

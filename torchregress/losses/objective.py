@@ -29,7 +29,7 @@ class Objective:
 
     Attributes:
         stackable: Whether other learners may correct its locations, through `location` and `relocated`.
-        reweights: Whether `relocated` reads its argument `reweighting`.
+        is_mixture: Whether `location` is a mixture's mean, which `relocated` can also move by `reweighting`.
         masks: Whether `training_loss` ignores the targets that a batch marks as not `observed`. If not, only
             complete rows train. A subclass that overrides that method has to declare this anew.
 
@@ -42,7 +42,7 @@ class Objective:
     """
 
     stackable: ClassVar[bool] = True
-    reweights: ClassVar[bool] = False
+    is_mixture: ClassVar[bool] = False
     masks: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:

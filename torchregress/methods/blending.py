@@ -37,7 +37,7 @@ def fit_stack(model: Model, rows: Batch, learners: Mapping[str, nn.Module]) -> S
         )
 
     losses = held_out.adjust(stack, reweighting=0)
-    if model.objective.reweights:
+    if model.objective.is_mixture:
         other = copy.deepcopy(stack, {id(stack.learners): stack.learners})
         if surely_lower(others := held_out.adjust(other, reweighting=1), losses):
             stack, losses = other, others
@@ -64,10 +64,11 @@ class _HeldOut:
         self.own = self.objective.location(self.outputs, self.ends)
 
     def blended(self, learners: Mapping[str, nn.Module]) -> Stack:
-        """Fit the weights: to make a distribution's mean accurate, and otherwise to minimise the loss."""
+        """Fit the weights: to make a mixture's mean accurate, and otherwise to minimise the loss."""
         stack = Stack(learners, self.own.shape[-1], self.outputs.shape[-1]).requires_grad_(False)
         stack.ends.copy_(self.ends)
-        by_squares = self.loss.predicts == "distribution" and not (self.loss.log_link or self.loss.robust)
+        # A mixture's likelihood follows its sharpest modes, and would leave its mean to chance.
+        by_squares = self.objective.is_mixture
 
         def blend() -> Tensor:
             return stack.blend(self.own, self.rows["learned"])[0]

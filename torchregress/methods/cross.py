@@ -105,6 +105,7 @@ def fit_cross(
         fit: What fits one model to one split.
     """
     loss = method.build_loss(data.seen["x"].shape[-1], len(data.targets))
+    checks.check_roles(method, loss, data.seen)
     checks.check_calibrator(method, loss, censored="lower" in data.seen)
     inner, effort = replace(method, calibrate=False), stages.settings.effort
     whole = fit(inner, data, stages)

@@ -36,7 +36,6 @@ TREE_ROWS, DEEP_TREE_ROWS, KERNEL_ROWS = 200_000, 2000, 2500
 ROWS_FOR_A_SLOPE = 50
 """With more rows than this for each feature, the network's linear start is as good as any penalised line."""
 
-_FITTED = ("x", "y", "weight", "observed")
 _UNSUITED_ROLES = {"lower", "entry", "x_error", "y_error"}
 
 
@@ -75,7 +74,7 @@ def stack(model: Model, sample: Sample, stages: Stages, useful: float = math.inf
     if isinstance(model.backbone, MLP) and not trains_location and len(problem.y) >= NETWORK_ROWS:
         arguments["mean_network"] = _network_arguments(model, len(problem.y), stages.settings.effort)
         network = MeanNetwork(**arguments["mean_network"])
-        targets = replace(sample, rows={name: getattr(problem, name) for name in _FITTED})
+        targets = replace(sample, rows=sample.rows | {"y": problem.y})
         learned["mean_network"] = _fit_network(network, model, targets, stages, useful)
     if not learned:
         return sample
