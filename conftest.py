@@ -11,6 +11,27 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+WHOLE_RECIPE = (
+    "tests/calibration/test_cross.py",
+    "tests/cli/",
+    "tests/forecasting/",
+    "tests/jobs/",
+    "tests/methods/test_stacking.py",
+    "tests/test_own_project.py",
+)
+"""The tests that fit as users do. For the others a stack and CV+ would only multiply the time."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Not a fixture, since the models that a whole module shares are fitted before those run."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.nodeid.startswith(WHOLE_RECIPE):
+            for step in ("stacks", "crosses"):
+                patch.setattr(f"torchregress.methods.fitting.{step}", lambda *_: False)
+        return (yield)
+
+
 @pytest.fixture(autouse=True)
 def seeded(doctest_namespace):
     torch.manual_seed(0)

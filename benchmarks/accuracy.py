@@ -6,7 +6,7 @@ back to calibrate, or pays for CV+.
   lightgbm  five of them at a learning rate of 0.05, each stopped on its own fifth, and averaged
   realmlp   pytabkit's RealMLP_TD_Regressor, with its defaults
 `over_catboost` is the RMSE over CatBoost's. The data folder holds arena/<name>.csv: TabArena's regression
-tables (Erickson et al., 2025), with the columns `target` and `test`, which is 1 in the first split's test rows.
+tables (Erickson et al., 2025), with the columns `target` and `test`, which marks the first split's test rows.
 """
 
 import logging

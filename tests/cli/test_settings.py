@@ -148,7 +148,13 @@ def test_the_hint_for_resuming_gets_through_the_shell_and_hydra(folder, system, 
 def test_lightning_gets_the_added_settings_and_callbacks(train, untested, stop_after, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("own_counter.py").write_text(COUNTER)
-    fixed = ["method=gaussian", "backbone.dropout=0", "backbone.frequency=1", "trainer.max_epochs=2"]
+    fixed = [
+        "backbone.stack=false",
+        "method=gaussian",
+        "backbone.dropout=0",
+        "backbone.frequency=1",
+        "trainer.max_epochs=2",
+    ]
     callbacks = "+trainer.callbacks=[{_target_:own_counter.Counter,path:steps.txt}]"
     added = [callbacks, "+trainer.accumulate_grad_batches=4", "+trainer.limit_train_batches=12"]
     with stop_after("network", 0):
@@ -173,7 +179,8 @@ def test_lightnings_own_callbacks_and_profilers_work_in_every_stage(train, untes
         "+trainer.profiler={_target_:lightning.pytorch.profilers.SimpleProfiler,dirpath:run,filename:time}"
     )
     assert train(*untested, "method=gaussian", callbacks, profiler, "output_dir=run") is None
-    assert pd.read_csv("run/logs.csv").groupby("stage")["epoch"].max().to_dict() == {"network": 1, "trial": 1}
+    last = pd.read_csv("run/logs.csv").groupby("stage")["epoch"].max().to_dict()
+    assert last == dict.fromkeys(["trial", "network", "mean"], 1)
     assert list(Path("run/checkpoints").glob("*.ckpt")) and list(Path("run").glob("*time*"))
     assert os.listdir() == ["run"]
 
