@@ -95,7 +95,7 @@ def test_a_sequential_run_checks_its_posterior_and_predicts_in_the_users_units(c
     exact = {"mass_mean": 150, "mass_mode": 150, "mass_sd": 2, "mass_lower": 146.7, "shift_median": 5}
     assert row[list(exact)].to_dict() == pytest.approx(exact, abs=0.5)
 
-    Path("new.csv").write_text("name,a,b\n007,150,5.2\n008,151,5\n")
+    Path("new.csv").write_text("name,b,a\n007,5.2,150\n008,5,151\n")
     main(["predict", "model=run/model.pt", "input=new.csv", "output=draws.csv", "draws=500", "id=name"])
     draws = pd.read_csv("draws.csv", dtype={"name": str}).groupby("name").mean()
     assert draws["mass"].to_dict() == pytest.approx({"007": 150, "008": 151}, abs=0.5)

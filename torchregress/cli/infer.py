@@ -78,7 +78,9 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
         )
         estimator.checked_options()
         kind = summaries_for(embedding)
-        observed = None if settings.observed is None else read_observations(str(settings.observed))[0]
+        observed, columns = None, list[str]()
+        if settings.observed is not None:
+            observed, _, columns = read_observations(str(settings.observed))
         started, simulate = time.perf_counter(), None
         if settings.simulator is None:
             data = _fit_to_file(estimator, settings, config.seed)
@@ -89,7 +91,7 @@ def run(spec: Spec, config: Config, folder: RunFolder, brief: bool = False) -> d
             data = _fit_to_simulator(estimator, simulate, observed, folder)
         facts = estimator.facts_ | {"fit_seconds": time.perf_counter() - started}
 
-        estimator.model_.metadata |= {"names": names, "coverage": config.coverage}
+        estimator.model_.metadata |= {"names": names, "columns": columns, "coverage": config.coverage}
         if embedding is not None:
             estimator.model_.metadata["backbone"] = build_part(config.backbone).state()["arguments"]
         with folder.writing(folders.MODEL) as draft:

@@ -23,9 +23,14 @@ _MOST_DRAWS = 10**7
 
 
 def read_observations(
-    path: str, layout: Layout | None = None, ids: Sequence[str] = ()
-) -> tuple[np.ndarray, pd.DataFrame]:
-    """The observations of a file of arrays, or of a table in the order of its columns, and their ids."""
+    path: str, layout: Layout | None = None, ids: Sequence[str] = (), columns: Sequence[str] = ()
+) -> tuple[np.ndarray, pd.DataFrame, list[str]]:
+    """The observations of a file of arrays, or of a table, with their ids and the table's columns.
+
+    Args:
+        columns: Those of training, in whose order to read a table that has them all. Any other is read in
+            its own order.
+    """
     layout = layout or Layout()
     if Path(path).suffix.lower() in (".npy", ".npz"):
         if layout.given or ids:
@@ -34,13 +39,19 @@ def read_observations(
             )
         if (x := load_arrays(path).get("x")) is None or not x.ndim:
             raise InputError(f"{path} needs an array x, with the observations on its first axis.")
-        return x, pd.DataFrame({"row": range(len(x))})
+        return x, pd.DataFrame({"row": range(len(x))}), []
     table = read_table(path, text=ids, layout=locate(path, ids, layout, text=ids)[0])
     named = Header(table.columns).require(list(ids))
     if not len(entries := table.columns.drop(named)) or not len(table):
         raise InputError(f"{path} has no observations. Give a row for each, under a row of column names.")
-    x = np.column_stack([as_numbers(table[name]) for name in entries])
-    return x, table[named] if named else pd.DataFrame({"row": range(len(x))})
+    header = Header(entries)
+    chosen = (
+        header.require(list(columns))
+        if columns and all(name in header for name in columns)
+        else list(entries)
+    )
+    x = np.column_stack([as_numbers(table[name]) for name in chosen])
+    return x, table[named] if named else pd.DataFrame({"row": range(len(x))}), chosen
 
 
 def summary_table(
@@ -92,7 +103,7 @@ def predict_posteriors(
     metadata = load_model(model_path).metadata
     estimator = _load(model_path, metadata, own)
     names = metadata.get("names") or [f"theta_{j}" for j in range(estimator.fitted.prior.d)]
-    x, ids = read_observations(source, layout, id_columns)
+    x, ids, _ = read_observations(source, layout, id_columns, metadata.get("columns", ()))
     estimator.fitted.summaries.observations(x)
     flagged: dict[str, int] = {}
 
