@@ -118,7 +118,7 @@ class _HeldOut:
         return total if self.loss.predicts == "distribution" else self.n * total.clamp(min=1e-30).log()
 
 
-def _minimise(misfit: Callable[[], Tensor], priors: Mapping[Tensor, float], first_step: float) -> None:
+def _minimise(misfit: Callable[[], Tensor], priors: Mapping[nn.Parameter, float], first_step: float) -> None:
     """Minimise a negative log-likelihood over parameters with centred normal priors of these spreads.
 
     Their curvatures differ by many orders of magnitude, so each gets a step size of its own.

@@ -11,6 +11,7 @@ from torchregress._utils.conformal import rows_needed
 from torchregress._utils.errors import InputError
 from torchregress.data import RegressionDataModule
 from torchregress.data.splits import Splits
+from torchregress.data.streaming import Remainder
 from torchregress.methods import devices
 from torchregress.methods.effort import Effort
 from torchregress.methods.training import Stages
@@ -30,20 +31,24 @@ FOLD_EFFORT = 0.6
 class CrossDataModule(RegressionDataModule):
     """A table none of whose rows is kept back to calibrate. Its arguments are `RegressionDataModule`'s."""
 
-    def __init__(self, rows: Rows, rest: None = None, **settings: Any) -> None:
-        self.settings = settings | {"calibrate": False}
-        super().__init__(rows, **self.settings)
+    def __init__(self, rows: Rows, rest: Remainder | None = None, **settings: Any) -> None:
+        self.settings: dict[str, Any] = settings | {"calibrate": False}
+        super().__init__(rows, rest, **self.settings)
         self.known = rows[self.split.train]
 
     def folds(self, parts: int, count: int) -> list[np.ndarray]:
         """Masks of `known` for `count` of so many equal parts. Groups and copies of rows stay whole."""
-        settings = {"test_fraction": 0, "validation_fraction": 1 / parts, "folds": count, "calibrate": False}
+        settings: dict[str, Any] = {"test_fraction": 0, "validation_fraction": 1 / parts, "folds": count}
         # Another seed, or else a fold would be the very rows that the model's first member validates on.
-        split = split_rows(replace(self.known, split=None), coverage=0.5, seed=self.seed + 1, **settings)
+        split = split_rows(
+            replace(self.known, split=None), coverage=0.5, calibrate=False, seed=self.seed + 1, **settings
+        )
         return [split.fold == k for k in range(split.n_folds)]
 
     def without(self, fold: np.ndarray) -> RegressionDataModule:
-        return RegressionDataModule(self.known[~fold], **self.settings | {"test_fraction": 0, "base": None})
+        """The data of a fit to the other rows, which may lack a base level that the user has named."""
+        settings: dict[str, Any] = self.settings | {"test_fraction": 0, "base": None}
+        return RegressionDataModule(self.known[~fold], **settings)
 
 
 def crosses(method: Method, data: Any, streamed: bool, effort: Effort, split: dict[str, Any]) -> bool:

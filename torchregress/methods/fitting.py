@@ -165,9 +165,9 @@ def fit_method(method: Method, data: Splits, stages: Stages) -> Fit:
                 facts["validation_loss"] = best.losses.mean().item()
                 facts["best_epoch"] = int(best.best_epoch.max()) + 1
         with placed(model.embedding, stages.device):
-            known = (setup.sample, batches.to(model.device)) if cached else ()
+            sample, rows = (setup.sample, batches.to(model.device)) if cached else (None, None)
             stacking = partial(stack, useful=useful) if epochs and stacks(model, setup.sample) else None
-            facts |= finish(model, data, stages, *known, stacking=stacking)
+            facts |= finish(model, data, stages, sample, rows, stacking)
         stages.refuse_idle()
         if devices.shared(settings):
             # Each process has scored every row once, but unlike processors may round differently.

@@ -117,13 +117,13 @@ class Forest(Resizable):
         depth = min(int(self.depth), MAX_DEPTH)
         # A few trees at a time keep their nodes in cache, unless the rows are too few to be worth it.
         rows_at_once = max(min(len(x), 1024), 1)
-        groups = list(chunks(len(self.roots), _ENTRIES // rows_at_once))
-        return torch.cat(
-            [
-                sum(self._leaves(x[rows], self.roots[trees], depth) @ self.targets[trees] for trees in groups)
-                for rows in chunks(len(x), rows_at_once)
-            ]  # type: ignore[arg-type]
-        )
+        groups, sums = list(chunks(len(self.roots), _ENTRIES // rows_at_once)), []
+        for rows in chunks(len(x), rows_at_once):
+            parts = [
+                self._leaves(x[rows], self.roots[trees], depth) @ self.targets[trees] for trees in groups
+            ]
+            sums.append(torch.stack(parts).sum(0))
+        return torch.cat(sums)
 
     def _leaves(self, x: Tensor, roots: Tensor, depth: int) -> Tensor:
         """The value that each tree gives each row, (n, trees)."""
