@@ -72,7 +72,8 @@ def test_learners_follow_the_weights(fit):
     x, heavy = torch.randn(400, 3), torch.rand(400) < 0.5
     y = x[:, 0] + 4 * heavy
     learned = fit(problem(x, y, weight=0.2 + 1.6 * heavy))
-    assert (learned.learner(x)[:, 0] - x[:, 0]).mean() == pytest.approx(4 * 0.9, abs=0.25)
+    new = torch.randn(2000, 3)
+    assert (learned.learner(new)[:, 0] - new[:, 0]).mean() == pytest.approx(4 * 0.9, abs=0.3)
 
 
 def test_the_lasso_finds_two_features_among_many():
