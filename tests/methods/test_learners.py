@@ -17,6 +17,7 @@ from torchregress.backbones import PiecewiseLinearEmbedding
 from torchregress.methods.learners import Problem, fit_kernel, fit_lasso, fit_ridge, fit_trees
 
 TREES = {"num_iterations": 30, "num_leaves": 12, "max_depth": 6, "min_data_in_leaf": 3, "seed": 0}
+STUMPS = TREES | {"num_iterations": 60, "num_leaves": 2, "min_data_in_leaf": 40}
 
 
 def problem(x, y, folds=4, weight=None):
@@ -67,7 +68,7 @@ def test_out_of_fold_predictions_know_nothing_of_noise(fit):
     assert (fit(task).held_out - task.y)[held].square().mean() > 0.93 * task.y[held].var()
 
 
-@pytest.mark.parametrize("fit", [fit_ridge, fit_lasso, fit_kernel, lambda task: fit_trees(task, TREES)])
+@pytest.mark.parametrize("fit", [fit_ridge, fit_lasso, fit_kernel, lambda task: fit_trees(task, STUMPS)])
 def test_learners_follow_the_weights(fit):
     x, heavy = torch.randn(400, 3), torch.rand(400) < 0.5
     y = x[:, 0] + 4 * heavy

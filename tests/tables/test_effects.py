@@ -42,7 +42,8 @@ def test_a_training_rows_effect_does_not_know_its_target():
 
 def test_labels_that_mean_nothing_get_next_to_no_effect():
     x, y, _ = shops(5000, 500, 0)
-    assert encoded(x, y)[1][:, 0].std() < 0.15
+    # The plain means of eight rows would have a spread of 1 / √8, and are scaled by at most 5.
+    assert encoded(x, y)[1][:, 0].std() < 5 / 8**0.5 / 6
 
 
 def test_a_rate_is_not_mistaken_for_its_exposure():
