@@ -74,4 +74,5 @@ def test_ratings_beside_other_targets_are_drawn_as_bands(d):
     region = model.region(Rows.from_arrays(x))
     for axis in plot_regions(region, torch.tensor(y), list("abc"), point_masses=True).axes:
         across = axis.collections[0].get_paths()[0].vertices[:, 0]
-        assert 0 < np.abs(across - across.round()).max() < 0.4
+        # Neighbouring bands would meet at 0.5.
+        assert 0 < np.abs(across - across.round()).max() < 0.47

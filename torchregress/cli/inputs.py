@@ -46,7 +46,9 @@ def load_on(path: str, device: str, own: Mapping[str, Any] | None) -> TableModel
     place = _device(device)
     model = load_model(path, **own or {})
     if model.metadata.get("posterior"):
-        raise InputError(f"{path} holds a posterior, which can only predict.")
+        raise InputError(
+            f"{path} holds a posterior, which can only predict. Open it with PosteriorEstimator.load."
+        )
     return (model if isinstance(model, TableModel) else TableModel.of(model)).to(place)
 
 

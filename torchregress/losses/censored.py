@@ -133,11 +133,13 @@ class LocationScaleObjective(CensoredObjective):
     """Starts from a Gaussian fit: a log variance of y, or under a log link a log scale of log y."""
 
     def start(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        log_link = self.loss.log_link
-        y = imputed(*(end.clamp(min=0).log() if log_link else end for end in target_ends(batch)))
-        slopes, intercepts, residuals = least_squares(batch, y)
+        slopes, intercepts, residuals = least_squares(batch, self.stand_ins(batch))
         log_variance = average(residuals.square(), batch).clamp(min=1e-5).log()
-        return slopes, torch.cat([intercepts, log_variance / 2 if log_link else log_variance])
+        return slopes, torch.cat([intercepts, log_variance / 2 if self.loss.log_link else log_variance])
+
+    def stand_ins(self, batch: Batch) -> Tensor:
+        """A finite value for each target, (n, d), on the scale of the locations."""
+        return imputed(*(end.clamp(min=0).log() if self.loss.log_link else end for end in target_ends(batch)))
 
 
 class CensoredLikelihood(CensoredLoss, Likelihood):
@@ -237,6 +239,18 @@ class CensoredMixtureObjective(LocationScaleObjective):
         offsets = torch.special.ndtri((torch.arange(count).to(shared) + 0.5) / count)
         own = torch.zeros_like(offsets), offsets, torch.full_like(offsets, -math.log(count) / 2)
         return slopes, torch.cat([shared, *(each.repeat(d) for each in own)])
+
+    def widest(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The largest error of the members' median location."""
+        y = self.stand_ins(batch).to(outputs)
+        return (y - outputs[..., : y.shape[1]].median(0).values).abs().amax(0)
+
+    def narrowed(self, outputs: Tensor, widest: Tensor) -> Tensor:
+        """A faint component that is absurdly wide would rule the mean of a lifetime."""
+        d, count = len(widest), self.loss.components
+        log_scale = outputs[..., d : 2 * d] / (1 if self.loss.log_link else 2)
+        most = (widest.to(outputs).log() - log_scale).repeat_interleave(count, -1)
+        return torch.cat([outputs[..., : -count * d], outputs[..., -count * d :].minimum(most)], -1)
 
 
 @register

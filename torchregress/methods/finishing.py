@@ -78,7 +78,7 @@ def _bound(model: Model, batches: Iterable[Batch]) -> None:
 
 def _bound_widths(model: Model, rows: Batch) -> None:
     """No part of a distribution need be wider than the largest error that the training rows show."""
-    if not model.censored and not model.method.linear:
+    if not model.method.linear:
         model.limits.widest.copy_(model.objective.widest(model.outputs(rows), rows))
 
 
