@@ -17,6 +17,9 @@ MOST_ROWS, STEPS = 5000, 30
 LEAST_WEIGHT = 0.04
 """A learner with less than this in the blend is not worth its time in prediction."""
 
+LEAST_GAIN = 0.01
+"""In nats for each row and target. A blend that gains less loses as much by the noise of its own fit."""
+
 
 def fit_stack(model: Model, rows: Batch, learners: Mapping[str, nn.Module]) -> Stack | None:
     """The stack of those learners that earn a weight, or None if the network is better by itself.
@@ -28,7 +31,7 @@ def fit_stack(model: Model, rows: Batch, learners: Mapping[str, nn.Module]) -> S
     held_out = _HeldOut(model, subsample(rows, MOST_ROWS))
     stack = held_out.blended(learners)
     kept = stack.logits.softmax(0)[1:].amax(1) >= LEAST_WEIGHT
-    if not kept.any():
+    if not kept.any() or held_out.gain < LEAST_GAIN:
         return None
     if not kept.all():
         held_out.rows = held_out.rows | {"learned": held_out.rows["learned"][:, kept]}
@@ -61,10 +64,14 @@ class _HeldOut:
         elif model.masses is None:
             # Point masses are bounds, but other targets may go on beyond those that were seen.
             self.ends += self.ends.diff(dim=0) * torch.tensor([[-0.5], [0.5]])
+        self.gain = 0.0
         self.own = self.objective.location(self.outputs, self.ends)
 
     def blended(self, learners: Mapping[str, nn.Module]) -> Stack:
-        """Fit the weights: to make a mixture's mean accurate, and otherwise to minimise the loss."""
+        """Fit the weights: to make a mixture's mean accurate, and otherwise to minimise the loss.
+
+        It also sets `gain`, by which the blend improves on the network.
+        """
         stack = Stack(learners, self.own.shape[-1], self.outputs.shape[-1]).requires_grad_(False)
         stack.ends.copy_(self.ends)
         # A mixture's likelihood follows its sharpest modes, and would leave its mean to chance.
@@ -73,14 +80,17 @@ class _HeldOut:
         def blend() -> Tensor:
             return stack.blend(self.own, self.rows["learned"])[0]
 
-        def misfit() -> Tensor:
+        def misfit(locations: Tensor) -> Tensor:
             if by_squares:
-                return self.n * self._error(blend()).log().sum()
-            return self._misfit(self.objective.relocated(self.outputs, blend(), self.ends))
+                return self.n * self._error(locations).log().sum()
+            return self._misfit(self.objective.relocated(self.outputs, locations, self.ends))
 
         if not self.loss.log_link:
             stack.error.copy_(self._error(self.own))
-        _minimise(misfit, {stack.logits: 2.0, stack.offset: 0.02 if by_squares else 0.3}, 0.3)
+        _minimise(
+            lambda: misfit(blend()), {stack.logits: 2.0, stack.offset: 0.02 if by_squares else 0.3}, 0.3
+        )
+        self.gain = (misfit(self.own) - misfit(blend())).item() / self.own[0].numel()
         if not self.loss.log_link:
             error = self._error(blend())
             stack.offset.mul_(stack.error / error)
