@@ -92,7 +92,7 @@ def test_a_sequential_run_checks_its_posterior_and_predicts_in_the_users_units(c
         ".json",
     }
     row = pd.read_csv("run/predictions.csv").iloc[0]
-    exact = {"mass_mean": 150, "mass_mode": 150, "mass_sd": 2, "mass_lower": 146.7, "shift_median": 5}
+    exact = {"mass_prediction": 150, "mass_mode": 150, "mass_sd": 2, "mass_lower": 146.7, "shift_median": 5}
     assert row[list(exact)].to_dict() == pytest.approx(exact, abs=0.5)
 
     Path("new.csv").write_text("name,b,a\n007,5.2,150\n008,5,151\n")

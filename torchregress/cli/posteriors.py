@@ -65,7 +65,7 @@ def summary_table(
     x = estimator.fitted.summaries.observations(observed)
     posterior, levels = estimator.fitted.posterior(x), sorted(set(quantiles))
     median, *others = posterior.quantiles([0.5, *levels]).unbind(1)
-    figures = {"mean": posterior.mean, "sd": posterior.stddev, "median": median, "mode": posterior.mode}
+    figures = {"prediction": posterior.mean, "sd": posterior.stddev, "median": median, "mode": posterior.mode}
     figures |= dict(zip(("lower", "upper"), posterior.interval(coverage), strict=True))
     figures |= dict(zip((f"q{level}" for level in levels), others, strict=True))
     columns = {
